@@ -1,0 +1,47 @@
+cmake_minimum_required(VERSION 3.25)
+project(holdfast VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Fast CUDA memory resources that never break a graph capture")
+
+option(HOLDFAST_BUILD_TESTS "Build the tests" OFF)
+option(HOLDFAST_BUILD_EXAMPLES "Build the examples" OFF)
+option(HOLDFAST_BUILD_BENCHMARKS "Build the benchmarks" OFF)
+option(HOLDFAST_BUILD_TOOLS "Build holdfast-trace" OFF)
+option(HOLDFAST_BUILD_C_API "Build libholdfast, the C ABI" OFF)
+option(HOLDFAST_REQUIRE_GPU "Fail, rather than simulate, where there is no GPU" OFF)
+option(HOLDFAST_INSTALL "Generate install rules" ${PROJECT_IS_TOP_LEVEL})
+
+include(GNUInstallDirs)
+include(cmake/holdfast-cuda-headers.cmake)
+
+add_library(holdfast INTERFACE)
+add_library(holdfast::holdfast ALIAS holdfast)
+target_compile_features(holdfast INTERFACE cxx_std_20)
+target_include_directories(holdfast INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(holdfast INTERFACE holdfast::cuda_headers)
+
+include(cmake/development.cmake)
+
+if(HOLDFAST_BUILD_TESTS OR HOLDFAST_BUILD_EXAMPLES)
+  enable_testing()
+  add_subdirectory(tests/sim)
+endif()
+if(HOLDFAST_BUILD_C_API)
+  add_subdirectory(src/c_api)
+endif()
+if(HOLDFAST_BUILD_TOOLS)
+  add_subdirectory(src/trace)
+endif()
+if(HOLDFAST_BUILD_EXAMPLES)
+  add_subdirectory(examples)
+endif()
+if(HOLDFAST_BUILD_TESTS)
+  add_subdirectory(tests)
+endif()
+if(HOLDFAST_BUILD_BENCHMARKS)
+  add_subdirectory(benchmarks)
+endif()
+if(HOLDFAST_INSTALL)
+  include(cmake/install.cmake)
+endif()
