@@ -1,0 +1,87 @@
+// Rows of a CSV stream with the line that each starts on. libcsv does the parsing.
+#pragma once
+
+#include <csv.h>
+
+#include <algorithm>
+#include <istream>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "trace.hpp"
+
+namespace holdfast::trace {
+
+struct csv_row {
+  std::vector<std::string> fields;
+  std::size_t line = 0;
+  bool ended = true;        ///< False for a last row with no line break: it may be incomplete.
+  bool open_quote = false;  ///< The input stopped inside the quotes of the last field.
+};
+
+class csv_rows {
+ public:
+  explicit csv_rows(std::istream& input) : input_(input) {
+    csv_init(&parser_, CSV_STRICT);
+    // A row ends only where getline ends one, so that lines are counted in one place.
+    csv_set_term_func(&parser_, [](unsigned char c) -> int { return c == '\n'; });
+    csv_set_space_func(&parser_,
+                       [](unsigned char c) -> int { return c == ' ' || c == '\t' || c == '\r'; });
+    csv_set_blk_size(&parser_, std::size_t{1} << 16);
+  }
+  csv_rows(const csv_rows&) = delete;
+  csv_rows& operator=(const csv_rows&) = delete;
+  ~csv_rows() { csv_free(&parser_); }
+
+  /// The next row that has any text, valid until the next call; nullptr at the end.
+  const csv_row* next() {
+    while (parse_row()) {
+      if (!std::ranges::all_of(row_.fields, &std::string::empty)) return &row_;
+    }
+    return nullptr;
+  }
+
+ private:
+  bool parse_row() {
+    row_.fields.clear();
+    row_.line = lines_ + 1;
+    row_.open_quote = complete_ = false;
+    while (std::getline(input_, text_)) {
+      if (++lines_ == 1 && text_.starts_with("\xEF\xBB\xBF")) text_.erase(0, 3);
+      row_.ended = !input_.eof();
+      if (text_.ends_with('\r')) text_.pop_back();
+      const bool blank = text_.find_first_not_of(" \t\r") == std::string::npos;
+      if (blank && lines_ == row_.line) return true;
+      text_ += '\n';
+      if (csv_parse(&parser_, text_.data(), text_.size(), on_field, on_row, this) != text_.size()) {
+        throw parse_error(row_.line,
+                          "stray quote; quote the whole field and double the quotes inside it");
+      }
+      if (complete_) return true;
+    }
+    if (input_.bad()) throw parse_error(lines_ + 1, "the input could not be read");
+    if (lines_ < row_.line) return false;
+    csv_fini(&parser_, on_field, on_row, this);
+    row_.ended = false;
+    row_.open_quote = true;
+    return true;
+  }
+
+  static void on_field(void* text, std::size_t size, void* self) {
+    static_cast<csv_rows*>(self)->row_.fields.emplace_back(
+        std::string_view(static_cast<const char*>(text), size));
+  }
+  static void on_row(int /*terminator*/, void* self) {
+    static_cast<csv_rows*>(self)->complete_ = true;
+  }
+
+  std::istream& input_;
+  csv_parser parser_{};
+  csv_row row_;
+  std::string text_;
+  std::size_t lines_ = 0;
+  bool complete_ = false;
+};
+
+}  // namespace holdfast::trace
