@@ -39,13 +39,14 @@ bool matches(const char* wanted, const char* name) {
 }
 
 CUresult admit(const char* name) {
-  machine& m = the<machine>();
+  auto& m = the<machine>();
   ++the<call_counts>()[name];
   if (m.forked || thread.in_callback) {
     ++m.violations;
     return m.forked ? CUDA_ERROR_NOT_INITIALIZED : CUDA_ERROR_NOT_PERMITTED;
   }
-  if (injected.countdown > 0 && matches(injected.name, name) && --injected.countdown == 0) {
+  const bool counts = injected.countdown > 0 && matches(injected.name, name);
+  if (counts && --injected.countdown == 0) {
     injected.failed = the<std::set<std::string>>().emplace(unversioned(name)).first->c_str();
     return injected.error;
   }

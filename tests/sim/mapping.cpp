@@ -133,7 +133,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* out, size_t size,
     require(ftruncate(state().file, state().file_size) == 0, CUDA_ERROR_OUT_OF_MEMORY);
     where.memory().used += size;
     *out = unique_id();
-    state().handles[*out].reset(new physical{where, size, offset}, release_pages);
+    state().handles[*out] = {new physical{where, size, offset}, release_pages};
   });
 }
 
