@@ -1,0 +1,53 @@
+// holdfast's six resources, with default options.
+#include <holdfast/holdfast.hpp>
+
+#include <cstddef>
+
+#include "contenders/contenders.hpp"
+#include "workloads/catalog.hpp"
+
+namespace bench {
+namespace {
+
+template <class Resource>
+class adaptor {
+ public:
+  explicit adaptor(sizing size)
+      : resource_(size.limit == 0 ? Resource() : Resource({.limit = size.limit})) {}
+  adaptor(const adaptor&) = delete;
+  adaptor& operator=(const adaptor&) = delete;
+
+  // A pool that is destroyed with frees pending would hold its memory into the next benchmark.
+  ~adaptor() { BENCH_CU_UNCHECKED(cuCtxSynchronize); }
+
+  void* allocate(CUstream stream, std::size_t bytes) { return resource_.allocate(stream, bytes); }
+  void deallocate(CUstream stream, void* pointer, std::size_t bytes) {
+    resource_.deallocate(stream, pointer, bytes);
+  }
+  void* allocate_sync(std::size_t bytes) { return resource_.allocate_sync(bytes); }
+  void deallocate_sync(void* pointer, std::size_t bytes) {
+    resource_.deallocate_sync(pointer, bytes);
+  }
+  std::size_t peak_reserved_bytes() { return resource_.stats().peak_reserved_bytes; }
+
+ private:
+  Resource resource_;
+};
+
+}  // namespace
+
+void add_holdfast(suite& all) {
+  add_device_workloads<adaptor<holdfast::device_arena>>(all, "device_arena");
+  add_million_block_churn<adaptor<holdfast::device_arena>>(all, "device_arena");
+  add_device_workloads<adaptor<holdfast::device_pool>>(all, "device_pool");
+
+  add_pinned_pair<adaptor<holdfast::pinned_arena>>(all, "pinned_arena");
+  add_pinned_pair<adaptor<holdfast::pinned_pool>>(all, "pinned_pool");
+  add_first_pinned_block<adaptor<holdfast::pinned_arena>>(all, "pinned_arena");
+  add_first_pinned_block<adaptor<holdfast::pinned_pool>>(all, "pinned_pool");
+
+  add_managed_pair<adaptor<holdfast::managed_arena>>(all, "managed_arena");
+  add_managed_pair<adaptor<holdfast::managed_pool>>(all, "managed_pool");
+}
+
+}  // namespace bench

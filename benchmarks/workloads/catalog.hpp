@@ -1,0 +1,87 @@
+// Every allocator workload's name and parameters. A contender joins with one call.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "harness/suite.hpp"
+#include "workloads/allocator.hpp"
+#include "workloads/churn.hpp"
+#include "workloads/first_pinned.hpp"
+#include "workloads/handoff.hpp"
+#include "workloads/pairs.hpp"
+#include "workloads/replay.hpp"
+
+namespace bench {
+
+inline constexpr std::size_t small_block = 4 * kib;
+
+template <allocator A>
+void add_small_pairs(suite& all, const std::string& name) {
+  all.add("pair/4KiB", name, [] { return pair<A>(room_for(0), small_block, 1); });
+  all.add("pair/4KiB_16threads", name, [] { return pair<A>(room_for(0), small_block, 16); });
+}
+
+template <allocator A>
+void add_traces(suite& all, const std::string& name) {
+  for (const trace& each : all.traces()) {
+    all.add("trace_warm/" + each.name, name, [&each] { return warm_replay<A>(each); });
+    if constexpr (grows<A>) {
+      all.add("trace_cold/" + each.name, name, [&each] { return cold_replay<A>(each); });
+      all.add("trace_footprint/" + each.name, name, [&each] { return footprint<A>(each); });
+    }
+    all.add("trace_limit/" + each.name, name, [&each] { return limited_replay<A>(each, 1.03); });
+  }
+}
+
+template <allocator A>
+void add_device_workloads(suite& all, const std::string& name) {
+  add_small_pairs<A>(all, name);
+  const auto add_pair = [&](const std::string& label, std::size_t bytes) {
+    all.add("pair/" + label, name, [bytes] { return pair<A>(room_for(bytes), bytes, 1); });
+  };
+  add_pair("256B", 256);
+  add_pair("1MiB", mib);
+  add_pair("64MiB", 64 * mib);
+  add_pair("1GiB", gib);
+  all.add("pair/4KiB_8streams", name, [] { return pair_over_streams<A>(small_block); });
+  if constexpr (has_sync_calls<A>) {
+    all.add("sync_pair/4KiB", name, [] { return sync_pair<A>(small_block); });
+  }
+  all.add("handoff/4KiB", name, [] { return handoff<A>(small_block); });
+
+  all.add("launch/1thread", name, [] { return pair_around_launch<A>(small_block, 1); });
+  all.add("launch/4threads", name, [] { return pair_around_launch<A>(small_block, 4); });
+  all.add("launch/16threads", name, [] { return pair_around_launch<A>(small_block, 16); });
+
+  all.add("churn/1000", name, [] { return churn<A>({1'000, 16 * mib}); });
+  all.add("churn/1000_16threads", name, [] { return churn<A>({1'000, mib, 16}); });
+  all.add("churn/100000", name, [] { return churn<A>({100'000, 64 * kib}); });
+
+  add_traces<A>(all, name);
+}
+
+/// Only for contenders that can allocate and free a million blocks in a second or so.
+template <allocator A>
+void add_million_block_churn(suite& all, const std::string& name) {
+  all.add("churn/1000000", name, [] { return churn<A>({1'000'000, 64 * kib}); });
+}
+
+template <allocator A>
+void add_pinned_pair(suite& all, const std::string& name) {
+  all.add("pinned_pair/4KiB", name, [] { return pair<A>({.up_front = 64 * mib}, small_block, 1); });
+}
+
+template <allocator A>
+void add_first_pinned_block(suite& all, const std::string& name) {
+  all.add("pinned_first/1GiB", name, [] { return first_pinned_block<A>(gib); });
+}
+
+/// The limit is a precaution: oversubscribed managed memory can hang a GPU.
+template <allocator A>
+void add_managed_pair(suite& all, const std::string& name) {
+  all.add("managed_pair/4KiB", name,
+          [] { return pair<A>({.up_front = 64 * mib, .limit = 512 * mib}, small_block, 1); });
+}
+
+}  // namespace bench
