@@ -1,0 +1,32 @@
+// What every resource, adaptor and wrapper offers.
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+
+#include <holdfast/core/statistics.hpp>
+#include <holdfast/core/stream_ref.hpp>
+
+namespace holdfast {
+
+inline constexpr std::size_t default_alignment = 256;
+inline constexpr std::size_t max_alignment = std::size_t{2} << 20;
+
+enum class memory_kind { device, pinned, managed };
+
+// clang-format off
+template <class R>
+concept resource = std::copyable<R> && std::equality_comparable<R> &&
+    requires(R& r, stream_ref stream, void* block, std::size_t bytes) {
+      { R::kind } -> std::convertible_to<memory_kind>;
+      { r.allocate(stream, bytes, default_alignment) } -> std::same_as<void*>;
+      { r.deallocate(stream, block, bytes, default_alignment) } noexcept;
+      { r.allocate_sync(bytes, default_alignment) } -> std::same_as<void*>;
+      { r.deallocate_sync(block, bytes, default_alignment) } noexcept;
+    };
+// clang-format on
+
+template <class R>
+concept host_accessible_resource = resource<R> && (R::kind != memory_kind::device);
+
+}  // namespace holdfast

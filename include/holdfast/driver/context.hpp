@@ -1,0 +1,60 @@
+// A context, and the one way to wait for all of its work that spares captures.
+#pragma once
+
+#include <holdfast/driver/scopes.hpp>
+
+namespace holdfast::driver {
+
+/// Names one life of a context. A device reset keeps the handle, but frees all that it owned.
+class context {
+ public:
+  context() = default;
+  explicit context(CUcontext handle) : handle_(handle) { api().context_id(handle, &id_); }
+
+  /// Legal whether or not the stream is capturing.
+  static context of(CUstream stream) {
+    CUcontext handle = nullptr;
+    if (stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD) {
+      handle = current_context();
+    } else {
+      api().stream_context(stream, &handle);
+    }
+    return context(handle);
+  }
+
+  CUcontext get() const noexcept { return handle_; }
+  explicit operator bool() const noexcept { return handle_ != nullptr; }
+  bool operator==(const context&) const = default;
+
+  /// False after a reset, a fork or the driver's shutdown: the context's handles are then stale.
+  bool alive() const noexcept {
+    unsigned long long id = id_;
+    const CUresult code = entries.context_id.raw(handle_, &id);
+    return id == id_ && code != CUDA_ERROR_CONTEXT_IS_DESTROYED &&
+           code != CUDA_ERROR_INVALID_CONTEXT && code != CUDA_ERROR_DEINITIALIZED &&
+           code != CUDA_ERROR_NOT_INITIALIZED;
+  }
+
+  /// Note [Device-wide wait]
+  /// cuCtxSynchronize and cuCtxRecordEvent invalidate every capture in the context, even from a
+  /// relaxed scope. Freeing a plain allocation waits for the same work, that of destroyed streams
+  /// included, and spares them. The driver promises only that it "may" wait, so a GPU test pins
+  /// this down. Other threads' launches block meanwhile, which makes it the last resort.
+  void wait_for_all_work() const {
+    if (!alive()) return;
+    const scope active(handle_);
+    CUdeviceptr on_device = 0;
+    if (api().memory_allocate.unless(CUDA_ERROR_OUT_OF_MEMORY, &on_device, 1)) {
+      return api().memory_free(on_device);
+    }
+    void* on_host = nullptr;
+    api().host_allocate(&on_host, 1, 0);
+    api().host_free(on_host);
+  }
+
+ private:
+  CUcontext handle_ = nullptr;
+  unsigned long long id_ = 0;
+};
+
+}  // namespace holdfast::driver

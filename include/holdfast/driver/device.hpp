@@ -1,0 +1,117 @@
+// A device: its capabilities, and a reference to its primary context.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <optional>
+#include <string>
+
+#include <holdfast/driver/context.hpp>
+
+namespace holdfast {
+
+inline int device_count() {
+  int count = 0;
+  driver::api().device_count(&count);
+  return count;
+}
+
+/// The device of the calling thread's context, else device 0.
+inline int current_device() {
+  CUdevice ordinal = 0;
+  if (driver::current_context() != nullptr) driver::api().context_device(&ordinal);
+  return ordinal;
+}
+
+inline std::string device_name(int device = current_device()) {
+  std::array<char, 256> name{};
+  driver::api().device_name(name.data(), name.size(), device);
+  return name.data();
+}
+
+namespace driver {
+
+inline int existing_device(int ordinal) {
+  if (const int count = device_count(); ordinal < 0 || ordinal >= count) {
+    throw error(CUDA_ERROR_INVALID_DEVICE, "there is no device " + std::to_string(ordinal) +
+                                               "; the driver sees " + std::to_string(count));
+  }
+  return ordinal;
+}
+
+inline int attribute(int ordinal, CUdevice_attribute which) {
+  int value = 0;
+  api().device_attribute(&value, which, ordinal);
+  return value;
+}
+
+inline CUmemAccessDesc access_for(int ordinal, bool granted) {
+  return {{CU_MEM_LOCATION_TYPE_DEVICE, ordinal},
+          granted ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_NONE};
+}
+
+class device {
+ public:
+  explicit device(std::optional<int> ordinal)
+      : ordinal_(existing_device(ordinal ? *ordinal : current_device())) {
+    const relaxed_capture_scope relaxed;
+    CUcontext handle = nullptr;
+    if (const CUresult code = api().primary_retain.raw(&handle, ordinal_)) {
+      fail(api().primary_retain.name, code, ordinal_);
+    }
+    try {
+      primary_ = context(handle);
+    } catch (...) {
+      release();
+      throw;
+    }
+  }
+  ~device() { release(); }
+  device(const device&) = delete;
+  device& operator=(const device&) = delete;
+
+  int ordinal() const noexcept { return ordinal_; }
+  const context& primary() const noexcept { return primary_; }
+  bool has(CUdevice_attribute capability) const { return attribute(ordinal_, capability) != 0; }
+
+  void require(CUdevice_attribute capability, const char* name) const {
+    if (has(capability)) return;
+    throw error(CUDA_ERROR_NOT_SUPPORTED,
+                "device " + std::to_string(ordinal_) + " does not support " + name);
+  }
+
+  [[nodiscard]] scope activate() const {
+    if (!primary_.alive()) {
+      refuse_if_forked();
+      throw error(CUDA_ERROR_CONTEXT_IS_DESTROYED,
+                  "device " + std::to_string(ordinal_) + " was reset, or CUDA has shut down");
+    }
+    return scope(primary_.get());
+  }
+
+  std::size_t total_memory() const {
+    std::size_t bytes = 0;
+    api().device_memory(&bytes, ordinal_);
+    return bytes;
+  }
+
+  std::size_t free_memory() const {
+    const auto active = activate();
+    std::size_t free = 0;
+    std::size_t total = 0;
+    api().memory_info(&free, &total);
+    return free;
+  }
+
+ private:
+  void release() const noexcept {
+    std::optional<relaxed_capture_scope> relaxed;
+    if (guarded([&] { relaxed.emplace(); })) entries.primary_release.or_report(ordinal_);
+  }
+
+  int ordinal_;
+  context primary_;
+};
+
+}  // namespace driver
+}  // namespace holdfast
