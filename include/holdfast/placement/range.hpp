@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace holdfast::placement {
+
+using address = std::uintptr_t;
+
+inline constexpr address nowhere = ~address{0};
+
+/// Every address and size in this layer is a multiple of it.
+inline constexpr std::size_t unit = 256;
+
+struct range {
+  address begin = 0;
+  std::size_t size = 0;
+
+  constexpr address end() const noexcept { return begin + size; }
+  bool operator==(const range&) const = default;
+};
+
+constexpr std::size_t round_down(std::size_t value, std::size_t power_of_two) noexcept {
+  return value & ~(power_of_two - 1);
+}
+
+constexpr std::size_t round_up(std::size_t value, std::size_t power_of_two) noexcept {
+  return round_down(value + power_of_two - 1, power_of_two);
+}
+
+/// Where a block would begin in `space`, or `nowhere`.
+constexpr address fit(range space, std::size_t size, std::size_t alignment) noexcept {
+  const address begin = round_up(space.begin, alignment);
+  return begin + size <= space.end() ? begin : nowhere;
+}
+
+}  // namespace holdfast::placement
