@@ -1,0 +1,151 @@
+// Answers "do the graph's edges put this after that?" while a capture grows.
+//
+// Nodes are split into chains, each a path through the graph, and every node has a vector clock:
+// how far along each other chain its ancestors reach. A node is read from the driver once.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include <holdfast/driver/capture.hpp>
+
+namespace holdfast::detail {
+
+struct chain_step {
+  std::uint32_t chain = 0;
+  std::uint32_t step = 0;  // from 1
+};
+
+/// Where in a capture a block was freed: all of its uses are these nodes or their ancestors.
+struct free_point {
+  cuuint64_t capture = 0;
+  std::vector<chain_step> last_nodes;
+};
+
+/// The nodes that have finished whenever some point of the graph is reached.
+struct history {
+  chain_step own;
+  std::shared_ptr<const std::vector<chain_step>> others;  // by chain; shared along a chain
+
+  bool includes(chain_step node) const noexcept {
+    if (node.chain == own.chain && node.step <= own.step) return true;
+    if (!others) return false;
+    const auto found = std::lower_bound(others->begin(), others->end(), node.chain,
+                                        [](chain_step a, std::uint32_t b) { return a.chain < b; });
+    return found != others->end() && found->chain == node.chain && node.step <= found->step;
+  }
+};
+
+class capture_order {
+ public:
+  free_point mark(const driver::capture& now) {
+    const std::lock_guard lock(mutex_);
+    free_point point{now.id, {}};
+    for (CUgraphNode node : std::span(now.frontier, now.width)) {
+      point.last_nodes.push_back(learn(node).own);
+    }
+    return point;
+  }
+
+  /// What precedes the next node on the stream.
+  history before_next(const driver::capture& now) {
+    const std::lock_guard lock(mutex_);
+    std::vector<CUgraphNode> parents;
+    for (std::size_t i = 0; i < now.width; ++i) {
+      if (now.edges != nullptr && now.edges[i].from_port != 0) continue;  // fires early
+      const history& parent = learn(now.frontier[i]);
+      if (now.width == 1) return parent;
+      parents.push_back(now.frontier[i]);
+    }
+    return {{}, merge(parents)};
+  }
+
+ private:
+  // Depth first without recursion: a capture may be 10,000 nodes deep when it is first seen.
+  const history& learn(CUgraphNode node) {
+    if (const auto known = nodes_.find(node); known != nodes_.end()) return known->second;
+    stack_.assign(1, node);
+    while (!stack_.empty()) {
+      CUgraphNode top = stack_.back();
+      const std::size_t depth = stack_.size();
+      if (!nodes_.contains(top)) {
+        read_parents(top);
+        for (CUgraphNode parent : parents_) {
+          if (!nodes_.contains(parent)) stack_.push_back(parent);
+        }
+        if (stack_.size() != depth) continue;
+        nodes_.emplace(top, place(parents_));
+      }
+      stack_.pop_back();
+    }
+    return nodes_.at(node);
+  }
+
+  // A programmatic edge is how a stream's own order is captured, so it orders whatever follows the
+  // two nodes. A launch-order edge promises nothing about completion.
+  void read_parents(CUgraphNode node) {
+    std::size_t count = 0;
+    for (std::size_t room = 4; count == 0 || count == parents_.size(); room *= 4) {
+      parents_.resize(room);
+      edges_.resize(room);
+      count = room;
+      driver::api().node_parents(node, parents_.data(), edges_.data(), &count);
+      if (count == 0) break;
+    }
+    std::size_t kept = 0;
+    for (std::size_t i = 0; i < count; ++i) {
+      if (edges_[i].from_port != CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER) {
+        parents_[kept++] = parents_[i];
+      }
+    }
+    parents_.resize(kept);
+  }
+
+  history place(const std::vector<CUgraphNode>& parents) {
+    if (parents.size() == 1) {
+      const history& parent = nodes_.at(parents.front());
+      if (is_tail(parent.own)) return {extend(parent.own.chain), parent.others};
+    }
+    // Continuing any finished chain keeps the number of chains near the graph's width.
+    auto merged = merge(parents);
+    for (const chain_step reached : *merged) {
+      if (is_tail(reached)) return {extend(reached.chain), merged};
+    }
+    tails_.push_back(0);
+    return {extend(static_cast<std::uint32_t>(tails_.size() - 1)), merged};
+  }
+
+  std::shared_ptr<const std::vector<chain_step>> merge(
+      const std::vector<CUgraphNode>& parents) const {
+    std::vector<chain_step> all;
+    for (CUgraphNode node : parents) {
+      const history& parent = nodes_.at(node);
+      all.push_back(parent.own);
+      all.insert(all.end(), parent.others->begin(), parent.others->end());
+    }
+    std::sort(all.begin(), all.end(), [](chain_step a, chain_step b) {
+      return a.chain != b.chain ? a.chain < b.chain : a.step > b.step;
+    });
+    const auto same_chain = [](chain_step a, chain_step b) { return a.chain == b.chain; };
+    return std::make_shared<const std::vector<chain_step>>(
+        all.begin(), std::unique(all.begin(), all.end(), same_chain));
+  }
+
+  bool is_tail(chain_step node) const noexcept { return tails_[node.chain] == node.step; }
+  chain_step extend(std::uint32_t chain) noexcept { return {chain, ++tails_[chain]}; }
+
+  std::mutex mutex_;
+  std::unordered_map<CUgraphNode, history> nodes_;
+  std::vector<std::uint32_t> tails_;
+  std::vector<CUgraphNode> stack_;
+  std::vector<CUgraphNode> parents_;
+  std::vector<CUgraphEdgeData> edges_;
+};
+
+}  // namespace holdfast::detail

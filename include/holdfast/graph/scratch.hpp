@@ -1,0 +1,125 @@
+// Device memory that was freed in a capture, and may be used again where edges order the two uses.
+#pragma once
+
+#include <cstddef>
+#include <iterator>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include <holdfast/graph/capture_order.hpp>
+#include <holdfast/placement/range.hpp>
+
+namespace holdfast::detail {
+
+/// Neighbouring pieces stay apart, because a branch may be ordered after only one of them.
+class scratch {
+  using address = placement::address;
+  using range = placement::range;
+
+ public:
+  struct match {
+    address begin = placement::nowhere;
+    range last_run{};  // failing a fit, the highest usable run, which its source may extend
+  };
+
+  bool empty() const noexcept { return pieces_.empty(); }
+
+  void add(range freed, free_point when) {
+    pieces_.emplace(freed.begin, piece{freed.size, std::move(when)});
+    cursor_ = freed.begin;
+  }
+
+  /// Prefers the smallest single piece, then the first run of pieces. `joins(at)` says whether a
+  /// block may span `at`.
+  template <class Joins>
+  match find(std::size_t size, std::size_t alignment, cuuint64_t capture, const history& past,
+             const Joins& joins) {
+    match found;
+    std::size_t best_size = ~std::size_t{0};
+    range run{};
+    auto at = first_to_try();
+    for (std::size_t seen = 0; seen < window && seen < pieces_.size(); ++seen, ++at) {
+      if (at == pieces_.end()) at = pieces_.begin();
+      absorb_earlier_captures(at, capture, joins);
+      if (!usable(at->second.when, capture, past)) continue;
+      const range here{at->first, at->second.size};
+      if (const address begin = placement::fit(here, size, alignment);
+          begin != placement::nowhere && here.size < best_size) {
+        found.begin = begin;
+        best_size = here.size;
+        if (best_size == size) break;
+      }
+      if (found.begin != placement::nowhere) continue;
+      const bool continues = run.end() == here.begin && joins(here.begin);
+      run = continues ? range{run.begin, run.size + here.size} : here;
+      found.begin = placement::fit(run, size, alignment);
+      if (run.end() > found.last_run.end()) found.last_run = run;
+    }
+    return found;
+  }
+
+  /// Splits pieces so that `remove(block)` cannot fail.
+  void isolate(range block) {
+    split(block.begin);
+    split(block.end());
+  }
+
+  void remove(range block) noexcept {
+    pieces_.erase(pieces_.find(block.begin), pieces_.lower_bound(block.end()));
+  }
+
+  void list(std::vector<range>& out) const {
+    for (const auto& [begin, each] : pieces_) out.push_back({begin, each.size});
+  }
+
+ private:
+  struct piece {
+    std::size_t size;
+    free_point when;
+  };
+  using iterator = std::map<address, piece>::iterator;
+
+  // Bounds the search, so that capture time stays linear however many branches there are.
+  static constexpr std::size_t window = 256;
+
+  iterator first_to_try() {
+    if (pieces_.size() <= window) return pieces_.begin();
+    auto at = pieces_.lower_bound(cursor_);
+    for (std::size_t back = 0; back < window / 2 && at != pieces_.begin(); ++back) --at;
+    return at;
+  }
+
+  // Pieces of another capture are here because the two graphs never overlap. They pass only to
+  // later captures: one that came back would have lost its place among its first graph's nodes.
+  static bool usable(const free_point& when, cuuint64_t capture, const history& past) noexcept {
+    if (when.capture != capture) return when.capture < capture;
+    for (const chain_step node : when.last_nodes) {
+      if (!past.includes(node)) return false;
+    }
+    return true;
+  }
+
+  template <class Joins>
+  void absorb_earlier_captures(iterator at, cuuint64_t capture, const Joins& joins) {
+    if (at->second.when.capture >= capture) return;
+    for (auto next = std::next(at);
+         next != pieces_.end() && next->second.when.capture < capture &&
+         next->first == at->first + at->second.size && joins(next->first);
+         next = pieces_.erase(next)) {
+      at->second = {at->second.size + next->second.size, {capture, {}}};
+    }
+  }
+
+  void split(address at) {
+    auto& [begin, whole] = *std::prev(pieces_.upper_bound(at));
+    if (begin == at || begin + whole.size == at) return;
+    pieces_.emplace(at, piece{begin + whole.size - at, whole.when});
+    whole.size = at - begin;
+  }
+
+  std::map<address, piece> pieces_;
+  address cursor_ = 0;
+};
+
+}  // namespace holdfast::detail

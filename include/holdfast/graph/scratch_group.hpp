@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <stdexcept>
+
+#include <holdfast/graph/keeper.hpp>
+
+namespace holdfast {
+
+/// Declares that some graphs never run at the same time, so that they can share device scratch.
+/// A block that is allocated in one of them and outlives its capture may be overwritten when
+/// another runs. The scratch returns when the last of the graphs is gone. Copies are the same
+/// group.
+class scratch_group {
+ public:
+  /// Adds the capture that is under way on `stream`. Call it before the capture allocates.
+  void join(stream_ref stream) const {
+    const driver::capture capture = driver::capture_of(stream.get());
+    if (capture.state != driver::stream_state::capturing) {
+      throw std::invalid_argument("holdfast: only a capturing stream can join a scratch group");
+    }
+    const relaxed_capture_scope relaxed;
+    if (!detail::keeper::of(capture)->join(shared_keeper())) {
+      throw std::invalid_argument("holdfast: this capture is in another scratch group");
+    }
+  }
+
+ private:
+  std::shared_ptr<detail::keeper> shared_keeper() const {
+    const std::lock_guard lock(state_->mutex);
+    auto keeper = state_->keeper.lock();
+    if (!keeper) state_->keeper = keeper = std::make_shared<detail::keeper>();
+    return keeper;
+  }
+
+  struct state {
+    std::mutex mutex;
+    std::weak_ptr<detail::keeper> keeper;
+  };
+  std::shared_ptr<state> state_ = std::make_shared<state>();
+};
+
+}  // namespace holdfast

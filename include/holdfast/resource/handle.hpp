@@ -1,0 +1,155 @@
+// The public face that all six resources share.
+#pragma once
+
+#include <cstddef>
+#include <initializer_list>
+#include <memory>
+#include <span>
+#include <stdexcept>
+#include <utility>
+
+#include <holdfast/resource/state.hpp>
+
+namespace holdfast::detail {
+
+/// A cheap, thread-safe handle that is equal to its copies. A move copies, so none is ever empty.
+template <class State, memory_kind Kind>
+class resource_handle {
+ public:
+  static constexpr memory_kind kind = Kind;
+
+  resource_handle(const resource_handle&) = default;
+  resource_handle& operator=(const resource_handle&) = default;
+  bool operator==(const resource_handle&) const = default;
+
+  /// Device memory is for work on `stream` from here on. The CPU may use other kinds at once.
+  [[nodiscard]] void* allocate(stream_ref stream, std::size_t bytes,
+                               std::size_t alignment = default_alignment) const {
+    return state_->allocate(stream, bytes, alignment);
+  }
+
+  /// All work on the block must be ordered before this point of `stream`. `bytes` is as allocated.
+  void deallocate(stream_ref stream, void* block, std::size_t bytes,
+                  std::size_t /*alignment*/ = default_alignment) const noexcept {
+    state_->deallocate(stream, block, bytes);
+  }
+
+  /// For any stream at once. The block belongs to no capture, even if one is under way.
+  [[nodiscard]] void* allocate_sync(std::size_t bytes,
+                                    std::size_t alignment = default_alignment) const {
+    return state_->allocate_sync(bytes, alignment);
+  }
+
+  /// All work on the block must have finished.
+  void deallocate_sync(void* block, std::size_t bytes,
+                       std::size_t /*alignment*/ = default_alignment) const noexcept {
+    state_->deallocate_generally({}, block, bytes);
+  }
+
+  /// The block's free will also wait for the work that `stream` has queued so far.
+  void record_use(stream_ref stream, const void* block, std::size_t bytes) const {
+    state_->record_use(stream, block, bytes);
+  }
+
+  /// The graph keeps the block from then on, freed or not. A native graph passes this on only to
+  /// later clones and executables.
+  void attach(stream_ref capturing, const void* block, std::size_t bytes) const {
+    state_->attach(capturing, block, bytes);
+  }
+  void attach(graph& owner, const void* block, std::size_t bytes) const {
+    state_->attach(owner, block, bytes);
+  }
+  void attach(CUgraph owner, const void* block, std::size_t bytes) const {
+    state_->attach(owner, block, bytes);
+  }
+
+  /// Returns unused memory to the driver, down to `keep` reserved bytes. May wait for the device.
+  void trim(std::size_t keep = 0) const { state_->trim(keep); }
+
+  statistics stats() const {
+    driver::refuse_if_forked();
+    return state_->stats();
+  }
+
+  int device() const noexcept { return state_->device().ordinal(); }
+
+  /// Lets kernels on other devices use every block, later ones too.
+  void grant_access(int peer) const { set_access({&peer, 1}, true); }
+  void grant_access(std::span<const int> peers) const { set_access(peers, true); }
+  void grant_access(std::initializer_list<int> peers) const { set_access(peers, true); }
+  void revoke_access(int peer) const { set_access({&peer, 1}, false); }
+  void revoke_access(std::span<const int> peers) const { set_access(peers, false); }
+  void revoke_access(std::initializer_list<int> peers) const { set_access(peers, false); }
+
+  bool accessible_from(int ordinal) const {
+    const auto active = state_->device().activate();
+    return state_->accessible_from(driver::existing_device(ordinal));
+  }
+
+  bool concurrent_access() const
+    requires(Kind == memory_kind::managed)
+  {
+    return has_concurrent_managed_access(device());
+  }
+
+  /// Does nothing in a capture, or without concurrent access.
+  void prefetch(stream_ref stream, const void* block, std::size_t bytes, location to) const
+    requires(Kind == memory_kind::managed)
+  {
+    detail::prefetch(state_->device(), stream, block, bytes, to);
+  }
+
+  /// Does nothing without concurrent access.
+  void advise(const void* block, std::size_t bytes, CUmem_advise advice, location where) const
+    requires(Kind == memory_kind::managed)
+  {
+    detail::advise(state_->device(), block, bytes, advice, where);
+  }
+
+ protected:
+  // Handles share one count, and graphs another, so that the state learns when the handles are
+  // gone.
+  explicit resource_handle(std::shared_ptr<State> made) : state_(made.get(), closer{made}) {}
+  ~resource_handle() = default;
+
+  State& state() const noexcept { return *state_; }
+
+ private:
+  struct closer {
+    std::shared_ptr<State> owner;
+
+    void operator()(State* state) noexcept {
+      if (driver::forked()) {
+        new (&owner) std::shared_ptr<State>;  // forgets it: its locks may be held for good
+        return;
+      }
+      state->close();
+      owner.reset();
+    }
+  };
+
+  void set_access(std::span<const int> peers, bool granted) const {
+    const auto active = state_->device().activate();
+    for (const int peer : peers) {
+      if (driver::existing_device(peer) == device() && !granted) {
+        throw std::invalid_argument("holdfast: a resource's own device always has access");
+      }
+      int possible = 1;
+      if (Kind == memory_kind::device && granted && peer != device()) {
+        driver::api().device_can_access_peer(&possible, peer, device());
+      }
+      if (possible == 0) {
+        throw error(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, "device " + std::to_string(peer) +
+                                                            " has no peer access to device " +
+                                                            std::to_string(device()));
+      }
+    }
+    for (const int peer : peers) {
+      if (peer != device()) state_->set_access(peer, granted);
+    }
+  }
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace holdfast::detail

@@ -1,0 +1,254 @@
+// The general path of every resource: checks, captures, and what happens when memory runs out.
+// Pools and arenas put their hot paths in front of it, and fall back to it for everything unusual.
+#pragma once
+
+#include <unistd.h>
+
+#include <bit>
+#include <cstddef>
+#include <optional>
+#include <stdexcept>
+#include <utility>
+
+#include <holdfast/core/managed.hpp>
+#include <holdfast/graph/graph.hpp>
+#include <holdfast/graph/ledger.hpp>
+
+namespace holdfast::detail {
+
+/// A stream that is not capturing, or none: then the block must suit every stream at once.
+using maybe_stream = std::optional<stream_ref>;
+
+class resource_state : public block_source {
+ public:
+  const driver::device& device() const noexcept { return device_; }
+
+  [[gnu::noinline]] void* allocate_generally(maybe_stream stream, std::size_t bytes,
+                                             std::size_t alignment) {
+    driver::refuse_if_forked();
+    if (!std::has_single_bit(alignment) || alignment > max_alignment) {
+      throw std::invalid_argument("holdfast: alignment " + std::to_string(alignment) +
+                                  " is not a power of two of at most 2 MiB");
+    }
+    if (bytes == 0) return nullptr;
+    if (bytes > capacity_) throw out_of_memory(describe_shortage(bytes));
+    const auto active = driver::scope::current_or(device_.primary().get());
+    const placement::request wanted{block_size(bytes), std::max(alignment, placement::unit)};
+    const driver::capture capture = stream ? driver::capture_of(stream->get()) : driver::capture{};
+    if (capture.state != driver::stream_state::eager && capture.state != capturing) stream.reset();
+    const address block = capture.state == capturing ? allocate_captured(*stream, capture, wanted)
+                                                     : obtain(stream, wanted);
+    if (watcher_ != nullptr) watcher_->block_added(pointer_to(block), bytes);
+    return pointer_to(block);
+  }
+
+  [[gnu::noinline]] void deallocate_generally(maybe_stream stream, void* pointer,
+                                              std::size_t bytes) noexcept {
+    if (pointer == nullptr) return;
+    range block;
+    if (!driver::guarded([&] { block = own_block(pointer, bytes); })) return;
+    bool refused = true;
+    const bool freed = driver::guarded([&] {
+      try {
+        free_block(stream, block);
+      } catch (const error& failure) {
+        refused = failure.code() == CUDA_ERROR_INVALID_VALUE;
+        throw;
+      } catch (const std::bad_alloc&) {
+        refused = false;
+        throw;
+      }
+    });
+    if (!freed && !refused) driver::guarded([&] { free_after_failure(stream, block); });
+  }
+
+  void record_use(stream_ref stream, const void* pointer, std::size_t bytes) {
+    if (pointer == nullptr) return;
+    const range block = own_block(pointer, bytes);
+    const auto active = driver::scope::current_or(device_.primary().get());
+    const driver::capture capture = driver::capture_of(stream.get());
+    if (capture.state == capturing) return ledger_.attach(*keeper::of(capture), block);
+    ledger_.record_use(block, work_on(stream, capture));
+  }
+
+  void attach(stream_ref stream, const void* pointer, std::size_t bytes) {
+    const auto active = driver::scope::current_or(device_.primary().get());
+    if (driver::capture_of(stream.get()).state == driver::stream_state::eager) {
+      throw std::invalid_argument("holdfast: attach needs a graph, or a stream that is capturing");
+    }
+    record_use(stream, pointer, bytes);
+  }
+
+  void attach(CUgraph native, const void* pointer, std::size_t bytes) {
+    if (pointer == nullptr) return;
+    const range block = own_block(pointer, bytes);
+    const auto active = device_.activate();
+    ledger_.attach(*keeper::owned_by(native), block);
+  }
+
+  void attach(graph& owner, const void* pointer, std::size_t bytes) {
+    const auto active = owner.activate();
+    if (pointer != nullptr) ledger_.attach(*owner.keeper_, own_block(pointer, bytes));
+  }
+
+  void trim(std::size_t keep) {
+    const auto active = device_.activate();
+    const activity trimming("holdfast: trim");
+    await_dying_graphs();
+    shrink(keep);
+  }
+
+  /// The last handle is gone. What graphs still hold stays; the rest goes back now.
+  void close() noexcept {
+    ledger_.close();
+    if (ledger_.has_graphs()) driver::guarded([&] { clean_up_after_graphs(); });
+  }
+
+  virtual statistics stats() = 0;
+  virtual void set_access(int ordinal, bool granted) = 0;
+  virtual bool accessible_from(int ordinal) = 0;
+
+ protected:
+  template <class Options>
+  resource_state(memory_kind kind, const Options& options, observer* watcher = nullptr)
+      : kind_(kind),
+        device_(options.device),
+        limit_(options.limit),
+        capacity_(physical_capacity()),
+        watcher_(watcher),
+        on_out_of_memory_(options.on_out_of_memory),
+        ledger_(*this, limbo_, kind == memory_kind::device && watcher == nullptr) {
+    check_shared_options(kind, options);
+    if (kind == memory_kind::managed) {
+      check_managed_access(device_, options.require_concurrent_access);
+    }
+  }
+
+  static void* pointer_to(address block) noexcept { return reinterpret_cast<void*>(block); }
+  static address address_of(const void* block) noexcept { return reinterpret_cast<address>(block); }
+
+  virtual std::size_t block_size(std::size_t bytes) const noexcept = 0;
+  virtual bool may_own(range block) const noexcept = 0;
+  /// Tries everything, waits included, and then gives `nowhere`.
+  virtual address try_allocate(maybe_stream stream, const placement::request& wanted) = 0;
+  /// If it throws, the block is not freed.
+  virtual void free_on(stream_ref stream, range block) = 0;
+  virtual void shrink(std::size_t keep) = 0;
+  virtual std::size_t largest_free_block() { return 0; }
+
+  virtual address allocate_captured(stream_ref, const driver::capture& capture,
+                                    const placement::request& wanted) {
+    return ledger_.allocate_in(capture, wanted);
+  }
+
+  virtual void free_captured(stream_ref stream, const driver::capture& capture, range block) {
+    ledger_.free_in(capture, block, driver::context::of(stream.get()));
+  }
+
+  address acquire(const placement::request& wanted) override { return obtain({}, wanted); }
+
+  /// Takes back from limbo what needs no wait.
+  void collect(maybe_stream stream, std::size_t patience) {
+    if (stream == stream_ref(CU_STREAM_LEGACY)) limbo_.fence_legacy_frees();
+    limbo_.collect(patience, [&](range unused) { release(unused); });
+  }
+
+  bool wait_for_next_batch() {
+    return limbo_.wait_for_next([&](range unused) { release(unused); });
+  }
+
+  void drain_limbo() {
+    limbo_.wait_for_unfenced();
+    while (wait_for_next_batch()) {
+    }
+  }
+
+  const memory_kind kind_;
+  const driver::device device_;
+  const std::size_t limit_;
+  const std::size_t capacity_;  // no larger request could ever fit
+  observer* const watcher_;     // null unless a tool watches blocks
+  const out_of_memory_callback on_out_of_memory_;
+  limbo limbo_;
+  ledger ledger_;
+  std::mutex last_step_;  // held while waiting; only trim and allocations about to fail take it
+
+ private:
+  static constexpr auto capturing = driver::stream_state::capturing;
+
+  std::size_t physical_capacity() const {
+    const auto host = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+    // Pinning the last of the host's memory would end the process rather than fail.
+    if (kind_ == memory_kind::pinned) return host / 8 * 7;
+    return device_.total_memory() + (kind_ == memory_kind::managed ? host : 0);
+  }
+
+  address obtain(maybe_stream stream, const placement::request& wanted) {
+    while (true) {
+      if (const address block = try_allocate(stream, wanted); block != nowhere) return block;
+      if (await_dying_graphs()) continue;
+      const out_of_memory failure(describe_shortage(wanted.size));
+      if (!on_out_of_memory_ || !on_out_of_memory_(failure)) throw out_of_memory(failure);
+    }
+  }
+
+  shortage describe_shortage(std::size_t bytes) {
+    return {device_.ordinal(), bytes, limit_, stats(), largest_free_block(), device_.free_memory()};
+  }
+
+  // The driver reports a launched graph's end a moment after a synchronize has returned.
+  bool await_dying_graphs() {
+    const std::size_t before = ledger_.graph_bytes();
+    for (int nap = 0; nap < 10 && ledger_.graph_bytes() != 0; ++nap) usleep(200);
+    return ledger_.graph_bytes() < before;
+  }
+
+  range own_block(const void* pointer, std::size_t bytes) const {
+    driver::refuse_if_forked();
+    const address begin = address_of(pointer);
+    if (bytes != 0 && bytes <= capacity_ && begin % placement::unit == 0) {
+      if (const range block{begin, block_size(bytes)}; may_own(block)) return block;
+    }
+    throw std::invalid_argument("holdfast: the pointer and the size of " + std::to_string(bytes) +
+                                " bytes do not name a block of this resource");
+  }
+
+  prior_work work_on(stream_ref stream, const driver::capture& capture) const {
+    if (capture.state == driver::stream_state::eager) return {{fence_on(stream)}, {}};
+    if (capture.state == driver::stream_state::blocked) {
+      return {{}, {driver::context::of(stream.get())}};
+    }
+    return {{}, {device_.primary()}};
+  }
+
+  void free_block(maybe_stream stream, range block) {
+    const bool listed = ledger_.lists(block.begin);
+    if (!stream) return listed ? ledger_.free_after(block, {}) : release(block);
+    const auto active = driver::scope::current_or(device_.primary().get());
+    const driver::capture capture = driver::capture_of(stream->get());
+    if (capture.state == capturing) return free_captured(*stream, capture, block);
+    if (capture.state == driver::stream_state::eager && !listed) return free_on(*stream, block);
+    if (capture.state == driver::stream_state::blocked && !listed) {
+      limbo::queue batch = limbo::prepare({block});
+      batch.front().work = work_on(*stream, capture);
+      batch.front().on_legacy_stream = true;
+      return limbo_.add(std::move(batch));
+    }
+    ledger_.free_after(block, work_on(*stream, capture));
+  }
+
+  // A passing failure must not lose the block, nor hide it from a capture.
+  void free_after_failure(maybe_stream stream, range block) {
+    if (driver::guarded([&] { free_block(stream, block); })) return;
+    ledger_.free_after(block, {{}, {device_.primary()}});
+  }
+
+  void clean_up_after_graphs() override {
+    const auto active = device_.activate();
+    if (ledger_.closed()) return shrink(0);
+    const std::lock_guard alone(last_step_);
+    limbo_.wait_for_unfenced();
+  }
+};
+
+}  // namespace holdfast::detail
