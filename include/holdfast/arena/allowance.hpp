@@ -1,0 +1,66 @@
+// Bounds the bytes that all of an arena's streams hold unfenced.
+//
+// A stream that dies or goes idle strands its cache, because its handle may not be touched. So each
+// stream borrows its cache's budget from here. One that gets none fences every free.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cstddef>
+
+#include <holdfast/placement/range.hpp>
+
+namespace holdfast::detail {
+
+class allowance {
+ public:
+  explicit allowance(std::size_t arena_limit) noexcept
+      : total_(std::min<std::size_t>(256 << 20, arena_limit / 16)),
+        step_(std::bit_floor(std::max(total_ / 1024, placement::unit))) {}
+
+  /// Makes `budget` at least `wanted`, if the allowance can spare that.
+  bool raise(std::size_t& budget, std::size_t wanted) noexcept {
+    if (wanted <= budget) return true;
+    wanted = placement::round_up(wanted, step_);
+    if (wanted > total_ / 2) return false;
+    // Large budgets leave a quarter, so that every stream can still cache small blocks.
+    const std::size_t ceiling = wanted > total_ / 64 ? total_ / 4 * 3 : total_;
+    std::size_t lent = lent_.load(std::memory_order_relaxed);
+    do {
+      if (lent + wanted - budget > ceiling) return false;
+    } while (!lent_.compare_exchange_weak(lent, lent + wanted - budget, std::memory_order_relaxed));
+    budget = wanted;
+    return true;
+  }
+
+  /// Takes back what `budget` has beyond `needed`.
+  void lower(std::size_t& budget, std::size_t needed) noexcept {
+    needed = placement::round_up(needed, step_);
+    if (needed >= budget) return;
+    lent_.fetch_sub(budget - needed, std::memory_order_relaxed);
+    budget = needed;
+  }
+
+  /// A cache of `bytes` has lost its stream. They stay lent until a device-wide wait.
+  void strand(std::size_t& budget, std::size_t bytes) noexcept {
+    lent_.fetch_sub(budget - bytes, std::memory_order_relaxed);
+    stranded_ += bytes;
+    budget = 0;
+  }
+
+  std::size_t stranded() const noexcept { return stranded_; }
+
+  void recover(std::size_t bytes) noexcept {
+    stranded_ -= bytes;
+    lent_.fetch_sub(bytes, std::memory_order_relaxed);
+  }
+
+ private:
+  const std::size_t total_;
+  const std::size_t step_;
+  std::atomic<std::size_t> lent_{0};
+  std::atomic<std::size_t> stranded_{0};
+};
+
+}  // namespace holdfast::detail

@@ -1,0 +1,148 @@
+// Where an arena's memory comes from: extents that the driver gives and takes back whole.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include <holdfast/arena/heap.hpp>
+
+namespace holdfast::detail {
+
+/// Every call needs the device's context and a relaxed-capture scope around it.
+class backing {
+ public:
+  virtual ~backing() = default;
+
+  /// Guards the extents. Hold it around `grow`, `extend`, `undo` and `extents`.
+  std::mutex mutex;
+
+  /// New memory that, with its usable free neighbours, fits the request. It is not yet in the
+  /// heap. Empty if the limit or the driver refuses.
+  virtual range grow(const placement::request& wanted, const placement::rights& usable) = 0;
+  /// Likewise, but it must begin at `next.begin`.
+  virtual range extend(range /*next*/) { return {}; }
+  /// Whether giving an extent back waits for the device.
+  virtual bool release_waits() const noexcept = 0;
+  virtual void set_access(int ordinal, bool granted) = 0;
+  virtual bool accessible_from(int ordinal) = 0;
+
+  std::size_t reserved() const noexcept { return reserved_.load(std::memory_order_relaxed); }
+  std::size_t peak_reserved() const noexcept { return peak_reserved_; }
+  const std::map<address, std::size_t>& extents() const noexcept { return extents_; }
+  /// The reserved addresses, mapped or not; empty where extents are all there is.
+  virtual std::vector<range> address_ranges() const { return {}; }
+
+  /// A quick test against the lowest and highest address that there has ever been.
+  bool may_contain(range block) const noexcept {
+    const address highest = highest_.load(std::memory_order_relaxed);
+    return block.begin >= lowest_.load(std::memory_order_relaxed) && block.begin < highest &&
+           block.size <= highest - block.begin;
+  }
+
+  /// Gives back extents that are free for everyone, from the top down, until `enough` bytes are
+  /// gone. Keeps at least `keep` reserved. Returns whether any went.
+  bool shrink(std::size_t enough, std::size_t keep) {
+    std::unique_lock lock(mutex);
+    std::vector<range> idle = take_idle_extents(enough, keep);
+    const bool any = !idle.empty();
+    try {
+      for (; !idle.empty(); idle.pop_back()) release(idle.back().begin, lock);
+    } catch (...) {
+      const heap::visit ranges(heap_);
+      for (const range extent : idle) ranges.add(extent);
+      throw;
+    }
+    after_shrink();
+    return any;
+  }
+
+  /// Gives back fresh memory that the heap could not take.
+  void undo(range fresh, std::unique_lock<std::mutex>& lock) {
+    for (address at = fresh.begin; at != fresh.end();) {
+      const std::size_t size = extents_.at(at);
+      release(at, lock);
+      at += size;
+    }
+  }
+
+  /// For destruction: live blocks go too. No work may be using any of it.
+  void release_all() {
+    std::unique_lock lock(mutex);
+    while (!extents_.empty()) release(extents_.begin()->first, lock);
+    after_shrink();
+  }
+
+ protected:
+  backing(const driver::device& device, heap& ranges, std::size_t limit)
+      : device_(device), heap_(ranges), limit_(limit) {}
+
+  /// If it throws, the extent is still there.
+  virtual void give_back(range extent) = 0;
+  virtual void after_shrink() {}
+
+  std::size_t room() const noexcept { return limit_ - reserved(); }
+
+  void record(std::map<address, std::size_t>& made) noexcept {
+    for (const auto& [begin, size] : made) {
+      reserved_ += size;
+      lowest_ = std::min(lowest_.load(), begin);
+      highest_ = std::max(highest_.load(), begin + size);
+    }
+    peak_reserved_ = std::max(peak_reserved(), reserved());
+    extents_.merge(made);
+  }
+
+  const driver::device& device_;
+  heap& heap_;
+  const std::size_t limit_;
+
+ private:
+  std::vector<range> take_idle_extents(std::size_t enough, std::size_t keep) {
+    const heap::visit ranges(heap_);
+    std::vector<range> holes = ranges->list(placement::everyone);
+    std::sort(holes.begin(), holes.end(), [](range a, range b) { return a.begin > b.begin; });
+    std::vector<range> idle;
+    std::vector<range> hole_of;
+    std::size_t total = 0;
+    for (const range hole : holes) {
+      for (auto at = extents_.lower_bound(hole.end()); at != extents_.begin() && total < enough;) {
+        --at;
+        const range extent{at->first, at->second};
+        if (extent.begin < hole.begin) break;
+        if (extent.end() > hole.end() || reserved() - total - extent.size < keep) continue;
+        idle.push_back(extent);
+        hole_of.push_back(hole);
+        total += extent.size;
+      }
+    }
+    ranges->reserve(2 * idle.size());
+    for (std::size_t i = 0; i < idle.size(); ++i) ranges->cut(hole_of[i], idle[i]);
+    return idle;
+  }
+
+  void release(address begin, std::unique_lock<std::mutex>& lock) {
+    auto extent = extents_.extract(begin);
+    if (release_waits()) lock.unlock();
+    try {
+      give_back({begin, extent.mapped()});
+    } catch (...) {
+      if (!lock) lock.lock();
+      extents_.insert(std::move(extent));
+      throw;
+    }
+    if (!lock) lock.lock();
+    reserved_ -= extent.mapped();
+  }
+
+  std::map<address, std::size_t> extents_;
+  alignas(64) std::atomic<address> lowest_{nowhere};
+  std::atomic<address> highest_{0};
+  std::atomic<std::size_t> reserved_{0};
+  std::atomic<std::size_t> peak_reserved_{0};
+};
+
+}  // namespace holdfast::detail

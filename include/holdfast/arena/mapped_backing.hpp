@@ -1,0 +1,251 @@
+// Device pages mapped into reserved addresses. Neighbours always merge, and the pages inside a
+// free hole can be given up and mapped again where they are needed.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <map>
+#include <vector>
+
+#include <holdfast/arena/backing.hpp>
+#include <holdfast/core/resource.hpp>
+
+namespace holdfast::detail {
+
+class mapped_backing final : public backing {
+ public:
+  mapped_backing(const driver::device& device, heap& ranges, std::size_t limit)
+      : backing(device, ranges, limit),
+        granule_(granule(device)),
+        // A page costs the same to map at any size, but only whole pages can leave a hole.
+        largest_page_(std::max(granule_, std::bit_floor(std::min(limit / 1024, max_page)))),
+        access_{driver::access_for(device.ordinal(), true)} {}
+
+  static std::size_t granule(const driver::device& device) {
+    const CUmemAllocationProp properties = page_properties(device);
+    std::size_t size = 0;
+    driver::api().page_size(&size, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+    return size;
+  }
+
+  range grow(const placement::request& wanted, const placement::rights& usable) override {
+    if (room() < granule_) return {};
+    plan best = cheapest(wanted, usable);
+    if (best.needed == nowhere && wanted.size <= room() && add_region(wanted)) {
+      best = cheapest(wanted, usable);
+    }
+    return map(best);
+  }
+
+  range extend(range next) override {
+    plan found;
+    for_each_gap([&](const region& around, range gap) {
+      if (gap.begin == next.begin && gap.begin != around.span.begin && next.size <= gap.size) {
+        found = {gap, placement::round_up(next.size, granule_)};
+      }
+    });
+    return map(found);
+  }
+
+  bool release_waits() const noexcept override { return false; }
+
+  void set_access(int ordinal, bool granted) override {
+    const std::lock_guard lock(mutex);
+    if (has_access(ordinal) == granted) return;
+    access_.reserve(access_.size() + 1);
+    const CUmemAccessDesc change = driver::access_for(ordinal, granted);
+    try {
+      for (const auto& [begin, size] : extents()) {
+        driver::api().page_set_access(begin, size, &change, 1);
+      }
+    } catch (...) {
+      const CUmemAccessDesc back = driver::access_for(ordinal, !granted);
+      for (const auto& [begin, size] : extents()) {
+        driver::api().page_set_access.raw(begin, size, &back, 1);
+      }
+      throw;
+    }
+    std::erase_if(access_,
+                  [&](const CUmemAccessDesc& each) { return each.location.id == ordinal; });
+    if (granted) access_.push_back(change);
+  }
+
+  bool accessible_from(int ordinal) override {
+    const std::lock_guard lock(mutex);
+    return has_access(ordinal);
+  }
+
+  std::vector<range> address_ranges() const override {
+    std::vector<range> spans;
+    spans.reserve(regions_.size());
+    for (const region& each : regions_) spans.push_back(each.span);
+    return spans;
+  }
+
+ private:
+  struct region {
+    range span;
+    placement::zone zone;
+  };
+
+  /// Map `needed` bytes at the start of `gap`.
+  struct plan {
+    range gap{};
+    std::size_t needed = nowhere;
+  };
+
+  static constexpr std::size_t max_page = 32 << 20;
+  static constexpr std::size_t first_region_size = 64 << 20;
+
+  // Pages are made so that NCCL and network adapters can register them.
+  static CUmemAllocationProp page_properties(const driver::device& device) {
+    CUmemAllocationProp properties{};
+    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device.ordinal()};
+    if (device.has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)) {
+      properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    }
+    properties.allocFlags.gpuDirectRDMACapable =
+        device.has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) ? 1 : 0;
+    return properties;
+  }
+
+  bool has_access(int ordinal) const noexcept {
+    return std::any_of(access_.begin(), access_.end(),
+                       [&](const CUmemAccessDesc& each) { return each.location.id == ordinal; });
+  }
+
+  template <class Visitor>
+  void for_each_gap(const Visitor& visitor) const {
+    for (const region& each : regions_) {
+      address at = each.span.begin;
+      for (auto extent = extents().lower_bound(at);
+           extent != extents().end() && extent->first < each.span.end(); ++extent) {
+        if (extent->first != at) visitor(each, range{at, extent->first - at});
+        at = extent->first + extent->second;
+      }
+      if (at != each.span.end()) visitor(each, range{at, each.span.end() - at});
+    }
+  }
+
+  /// The gap in which the free neighbours leave the fewest bytes to map.
+  plan cheapest(const placement::request& wanted, const placement::rights& usable) const {
+    plan best;
+    for_each_gap([&](const region& around, range gap) {
+      if (around.zone != wanted.zone) return;
+      const heap::visit ranges(heap_);
+      const std::size_t before =
+          gap.begin == around.span.begin ? 0 : ranges->free_before(gap.begin, usable);
+      const std::size_t after =
+          gap.end() == around.span.end() ? 0 : ranges->free_after(gap.end(), usable);
+      const range space{gap.begin - before, before + gap.size + after};
+      const address begin = placement::fit(space, wanted.size, wanted.alignment);
+      if (begin == nowhere) return;
+      const address end = std::clamp(begin + wanted.size, gap.begin + 1, gap.end());
+      const std::size_t needed = placement::round_up(end - gap.begin, granule_);
+      if (needed < best.needed) best = {gap, needed};
+    });
+    return best;
+  }
+
+  // A zone's first region is small, so that many small arenas fit in the address space. Later ones
+  // follow the limit.
+  bool add_region(const placement::request& wanted) {
+    const std::size_t least = placement::round_up(wanted.size, std::max(granule_, max_alignment));
+    const bool first = std::none_of(regions_.begin(), regions_.end(),
+                                    [&](const region& each) { return each.zone == wanted.zone; });
+    std::size_t size =
+        first && least <= first_region_size ? first_region_size : limit_ + limit_ / 2;
+    regions_.reserve(regions_.size() + 1);
+    CUdeviceptr begin = 0;
+    for (size = std::min(size, 2 * limit_);; size /= 2) {
+      size = std::max(least, placement::round_up(size, granule_));
+      if (driver::api().address_reserve.unless(CUDA_ERROR_OUT_OF_MEMORY, &begin, size,
+                                               std::max(granule_, max_alignment), 0, 0)) {
+        break;
+      }
+      if (size <= std::max(least, granule_)) return false;
+    }
+    try {
+      heap::visit(heap_).add_region(begin, wanted.zone);
+    } catch (...) {
+      driver::api().address_free.or_report(begin, size);
+      throw;
+    }
+    regions_.push_back({{begin, size}, wanted.zone});
+    return true;
+  }
+
+  range map(const plan& chosen) {
+    if (chosen.needed > room()) return {};
+    if (chosen.needed > 32 * max_page && chosen.needed > device_.free_memory()) return {};
+    // Mapping a little ahead keeps the number of pages logarithmic in the arena's size.
+    const std::size_t ahead = std::min({reserved() / 256, largest_page_, chosen.gap.size, room()});
+    const std::size_t size = std::max(chosen.needed, placement::round_down(ahead, granule_));
+    if (map_pages({chosen.gap.begin, size})) return {chosen.gap.begin, size};
+    const range least{chosen.gap.begin, chosen.needed};
+    return size != least.size && map_pages(least) ? least : range{};
+  }
+
+  bool map_pages(range target) {
+    std::map<address, std::size_t> pages;
+    for (address at = target.begin; at < target.end(); at += largest_page_) {
+      pages.emplace(at, std::min(largest_page_, target.end() - at));
+    }
+    auto next = pages.begin();
+    const auto roll_back = [&] {
+      for (auto page = pages.begin(); page != next; ++page) {
+        driver::api().page_unmap.or_report(page->first, page->second);
+      }
+    };
+    try {
+      while (next != pages.end() && map_page({next->first, next->second})) ++next;
+      if (next != pages.end()) {
+        roll_back();
+        return false;
+      }
+      driver::api().page_set_access(target.begin, target.size, access_.data(), access_.size());
+    } catch (...) {
+      roll_back();
+      throw;
+    }
+    record(pages);
+    return true;
+  }
+
+  // The mapping keeps the page alive, so its handle is not stored.
+  bool map_page(range page) const {
+    const driver::table& cuda = driver::api();
+    CUmemGenericAllocationHandle handle{};
+    if (!cuda.page_create.unless(CUDA_ERROR_OUT_OF_MEMORY, &handle, page.size, &properties_, 0)) {
+      return false;
+    }
+    const CUresult mapped = cuda.page_map.raw(page.begin, page.size, 0, handle, 0);
+    if (cuda.page_release.raw(handle) != CUDA_SUCCESS) cuda.page_release.or_report(handle);
+    if (mapped != CUDA_SUCCESS && mapped != CUDA_ERROR_OUT_OF_MEMORY) {
+      driver::fail(cuda.page_map.name, mapped);
+    }
+    return mapped == CUDA_SUCCESS;
+  }
+
+  void give_back(range extent) override { driver::api().page_unmap(extent.begin, extent.size); }
+
+  void after_shrink() override {
+    for (std::size_t i = regions_.size(); i-- > 0;) {
+      const range span = regions_[i].span;
+      if (extents().lower_bound(span.begin) != extents().lower_bound(span.end())) continue;
+      driver::api().address_free(span.begin, span.size);
+      heap::visit(heap_).remove_region(span.begin);
+      regions_.erase(regions_.begin() + static_cast<std::ptrdiff_t>(i));
+    }
+  }
+
+  const CUmemAllocationProp properties_ = page_properties(device_);
+  const std::size_t granule_;
+  const std::size_t largest_page_;
+  std::vector<CUmemAccessDesc> access_;
+  std::vector<region> regions_;
+};
+
+}  // namespace holdfast::detail

@@ -1,0 +1,136 @@
+// Pinned segments. Most of cuMemHostAlloc's time goes into faulting small pages on one thread, so
+// this faults huge pages on several, and only then registers them.
+#pragma once
+
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <cstddef>
+#include <stdexcept>
+#include <string>
+
+#include <holdfast/arena/segment_backing.hpp>
+
+namespace holdfast::detail {
+
+class pinned_backing final : public segment_backing {
+ public:
+  pinned_backing(const driver::device& device, heap& ranges, std::size_t limit, observer* watcher,
+                 std::optional<int> numa_node)
+      : segment_backing(device, ranges, limit, watcher, page_size(),
+                        can_register(device) ? huge_page : placement::unit),
+        registers_(can_register(device)),
+        node_(numa_node.value_or(
+            driver::attribute(device.ordinal(), CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID))) {
+    if (!numa_node) return;
+    if (!registers_) {
+      throw error(CUDA_ERROR_NOT_SUPPORTED,
+                  "the device cannot use registered host memory, which `numa_node` needs");
+    }
+    std::byte* const trial = map(page_size());
+    if (trial == nullptr) throw std::bad_alloc();
+    const bool placed = prefer_node(trial, page_size());
+    munmap(trial, page_size());
+    refuse_option(!placed, "numa_node", "names no node on which this process may place memory");
+  }
+
+ private:
+  static std::size_t page_size() noexcept {
+    return static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  }
+
+  static bool can_register(const driver::device& device) {
+    return device.has(CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED) &&
+           device.has(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM);
+  }
+
+  address allocate(std::size_t size) override {
+    const driver::table& cuda = driver::api();
+    if (!registers_) {
+      void* made = nullptr;
+      const bool enough =
+          cuda.host_allocate.unless(CUDA_ERROR_OUT_OF_MEMORY, &made, size,
+                                    CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+      return enough ? reinterpret_cast<address>(made) : nowhere;
+    }
+    std::byte* const begin = map(size);
+    if (begin == nullptr) return nowhere;
+    madvise(begin, size, MADV_HUGEPAGE);  // without either hint, the memory is only slower
+    prefer_node(begin, size);
+    touch_in_parallel(begin, size);
+    const CUresult code = cuda.host_register.raw(
+        begin, size, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
+    if (code == CUDA_SUCCESS) return reinterpret_cast<address>(begin);
+    munmap(begin, size);
+    if (code == CUDA_ERROR_OUT_OF_MEMORY) return nowhere;
+    driver::fail(cuda.host_register.name, code);
+  }
+
+  void free(range segment) override {
+    void* const begin = reinterpret_cast<void*>(segment.begin);
+    if (!registers_) return driver::api().host_free(begin);
+    driver::api().host_unregister(begin);
+    munmap(begin, segment.size);
+  }
+
+  /// Anonymous memory on a huge-page boundary, or null.
+  static std::byte* map(std::size_t size) noexcept {
+    void* const mapped =
+        mmap(nullptr, size + huge_page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapped == MAP_FAILED) return nullptr;
+    const auto at = reinterpret_cast<address>(mapped);
+    const std::size_t lead = placement::round_up(at, huge_page) - at;
+    std::byte* const begin = static_cast<std::byte*>(mapped) + lead;
+    if (lead != 0) munmap(mapped, lead);
+    munmap(begin + size, huge_page - lead);
+    return begin;
+  }
+
+  bool prefer_node(std::byte* begin, std::size_t size) const noexcept {
+    constexpr long preferred_policy = 1;  // MPOL_PREFERRED, whose header comes with libnuma
+    constexpr int most_nodes = 1024;
+    if (node_ < 0 || node_ >= most_nodes) return false;
+    std::array<unsigned long, most_nodes / 64> mask{};
+    mask[static_cast<std::size_t>(node_ / 64)] = 1UL << (node_ % 64);
+    return syscall(SYS_mbind, begin, size, preferred_policy, mask.data(), most_nodes + 1L, 0L) ==
+               0 ||
+           (errno == ENOSYS && node_ == 0);
+  }
+
+  static void touch_in_parallel(std::byte* begin, std::size_t size) noexcept {
+    struct work {
+      std::byte* begin;
+      std::size_t size;
+      std::atomic<std::size_t> next{0};
+    } shared{begin, size};
+    const auto touch = [](void* argument) -> void* {
+      auto& all = *static_cast<work*>(argument);
+      const std::size_t step = page_size();
+      for (std::size_t at = 0; (at = all.next.fetch_add(huge_page)) < all.size;) {
+        const std::size_t end = std::min(at + huge_page, all.size);
+        for (; at < end; at += step) static_cast<volatile std::byte*>(all.begin)[at] = std::byte{};
+      }
+      return nullptr;
+    };
+    std::array<pthread_t, 7> helpers{};
+    const auto cores = static_cast<std::size_t>(std::max(sysconf(_SC_NPROCESSORS_ONLN), 1L));
+    const std::size_t wanted = std::min({helpers.size(), cores - 1, size / (4 * huge_page)});
+    std::size_t started = 0;
+    while (started < wanted && pthread_create(&helpers[started], nullptr, touch, &shared) == 0) {
+      ++started;
+    }
+    touch(&shared);
+    while (started > 0) pthread_join(helpers[--started], nullptr);
+  }
+
+  const bool registers_;
+  const int node_;
+};
+
+}  // namespace holdfast::detail

@@ -1,0 +1,158 @@
+// Backings made of separate allocations. No block spans two of them.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <map>
+#include <optional>
+#include <string>
+
+#include <holdfast/arena/backing.hpp>
+#include <holdfast/core/managed.hpp>
+#include <holdfast/core/stream.hpp>
+
+namespace holdfast::detail {
+
+class segment_backing : public backing {
+ public:
+  range grow(const placement::request& wanted, const placement::rights&) override {
+    const std::size_t padding = wanted.alignment > alignment_ ? wanted.alignment - alignment_ : 0;
+    const std::size_t least = placement::round_up(wanted.size + padding, granule_);
+    if (least > room()) return {};
+    // Segments grow with the arena, but a large request gets no more than it needs.
+    const std::size_t usual = std::min({reserved() / 8, limit_ / 64, std::size_t{64} << 20});
+    const std::size_t size = std::min(placement::round_up(std::max(least, usual), huge_page),
+                                      placement::round_down(room(), granule_));
+    const range made = add(size, wanted.zone);
+    return made.size == 0 && size != least ? add(least, wanted.zone) : made;
+  }
+
+  bool release_waits() const noexcept override { return true; }
+
+  // Pinned and managed segments are open to every device; the driver has no way to close them.
+  void set_access(int, bool granted) override {
+    if (granted) return;
+    throw error(CUDA_ERROR_NOT_SUPPORTED,
+                "access can be revoked only for pools and for arenas on mapped pages");
+  }
+  bool accessible_from(int) override { return true; }
+
+ protected:
+  static constexpr std::size_t huge_page = 2 << 20;
+
+  segment_backing(const driver::device& device, heap& ranges, std::size_t limit, observer* watcher,
+                  std::size_t granule = placement::unit, std::size_t alignment = placement::unit)
+      : backing(device, ranges, limit),
+        watcher_(watcher),
+        granule_(granule),
+        alignment_(alignment) {}
+
+  /// `nowhere` if memory is short.
+  virtual address allocate(std::size_t size) = 0;
+  virtual void free(range segment) { driver::api().memory_free(segment.begin); }
+
+ private:
+  range add(std::size_t size, placement::zone where) {
+    std::map<address, std::size_t> made{{0, size}};
+    const address begin = allocate(size);
+    if (begin == nowhere) return {};
+    try {
+      heap::visit(heap_).add_region(begin, where);
+    } catch (...) {
+      free({begin, size});
+      throw;
+    }
+    auto entry = made.extract(0);
+    entry.key() = begin;
+    made.insert(std::move(entry));
+    record(made);
+    if (watcher_ != nullptr) watcher_->segment_added(reinterpret_cast<void*>(begin), size);
+    return {begin, size};
+  }
+
+  // The region goes first: once the segment is freed, another thread may be given its address.
+  void give_back(range segment) override {
+    heap::visit(heap_).remove_region(segment.begin);
+    if (watcher_ != nullptr) watcher_->segment_removed(reinterpret_cast<void*>(segment.begin));
+    try {
+      free(segment);
+    } catch (...) {
+      heap::visit(heap_).add_region(segment.begin, placement::zone::large);
+      throw;
+    }
+  }
+
+  observer* const watcher_;
+  const std::size_t granule_;
+  const std::size_t alignment_;
+};
+
+/// cuMemAlloc segments, which legacy IPC, older MPI builds and Compute Sanitizer understand.
+class classic_backing final : public segment_backing {
+ public:
+  classic_backing(const driver::device& device, heap& ranges, std::size_t limit, observer* watcher)
+      : segment_backing(device, ranges, limit, watcher) {}
+
+  // The driver's grant is between two contexts, so it covers all of the device's plain allocations.
+  void set_access(int ordinal, bool granted) override {
+    const std::lock_guard lock(mutex);
+    if (peers_.contains(ordinal) == granted) return;
+    segment_backing::set_access(ordinal, granted);
+    const driver::device& peer = peers_.try_emplace(ordinal, ordinal).first->second;
+    try {
+      const auto active = peer.activate();
+      driver::api().context_enable_peer.unless(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED,
+                                               device_.primary().get(), 0);
+    } catch (...) {
+      peers_.erase(ordinal);
+      throw;
+    }
+  }
+
+  bool accessible_from(int ordinal) override {
+    const std::lock_guard lock(mutex);
+    return ordinal == device_.ordinal() || peers_.contains(ordinal);
+  }
+
+ private:
+  address allocate(std::size_t size) override {
+    CUdeviceptr begin = 0;
+    return driver::api().memory_allocate.unless(CUDA_ERROR_OUT_OF_MEMORY, &begin, size) ? begin
+                                                                                        : nowhere;
+  }
+
+  std::map<int, driver::device> peers_;
+};
+
+class managed_backing final : public segment_backing {
+ public:
+  managed_backing(const driver::device& device, heap& ranges, std::size_t limit, observer* watcher,
+                  const arena_options& options)
+      : segment_backing(device, ranges, limit, watcher), preferred_(options.preferred_location) {
+    if (options.prefetch) prefetcher_.emplace(device.primary());
+  }
+
+ private:
+  address allocate(std::size_t size) override {
+    CUdeviceptr begin = 0;
+    if (!driver::api().managed_allocate.unless(CUDA_ERROR_OUT_OF_MEMORY, &begin, size,
+                                               CU_MEM_ATTACH_GLOBAL)) {
+      return nowhere;
+    }
+    const void* segment = reinterpret_cast<void*>(begin);
+    const location home = preferred_.value_or(location::device(device_.ordinal()));
+    try {
+      if (preferred_) advise(device_, segment, size, CU_MEM_ADVISE_SET_PREFERRED_LOCATION, home);
+      if (prefetcher_) prefetch(device_, *prefetcher_, segment, size, home);
+    } catch (...) {
+      driver::api().memory_free.or_report(begin);
+      throw;
+    }
+    return begin;
+  }
+
+  const std::optional<location> preferred_;
+  std::optional<stream> prefetcher_;
+};
+
+}  // namespace holdfast::detail

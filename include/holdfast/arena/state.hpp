@@ -1,0 +1,380 @@
+// The three arenas' implementation. `allocate` and `deallocate`, at the top, are the hot path.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include <holdfast/arena/choose_backing.hpp>
+#include <holdfast/arena/lanes.hpp>
+#include <holdfast/arena/snapshot.hpp>
+#include <holdfast/resource/state.hpp>
+
+namespace holdfast::detail {
+
+class arena_state final : public resource_state {
+ public:
+  void* allocate(stream_ref stream, std::size_t bytes, std::size_t alignment) {
+    driver::stream_id id;
+    if (is_plain(bytes, alignment) && driver::is_eager(cuda_, stream.get(), id)) [[likely]] {
+      if (const locked_lane own = lanes_.find(id)) [[likely]] {
+        const std::size_t size = size_class::round(bytes);
+        address block = own->cache.take(size);
+        if (block == nowhere) block = refill(*own, stream, {size});
+        if (block != nowhere) return pointer_to(block);
+      }
+    }
+    return allocate_generally(stream, bytes, alignment);
+  }
+
+  void deallocate(stream_ref stream, void* pointer, std::size_t bytes) noexcept {
+    const range block{address_of(pointer), size_class::round(bytes)};
+    driver::stream_id id;
+    if (is_plain(bytes) && is_plain(block) && driver::is_eager(cuda_, stream.get(), id))
+        [[likely]] {
+      if (const locked_lane own = lanes_.find(id)) [[likely]] {
+        if (own->cache.put(block) || try_overflow(*own, stream, block)) return;
+      }
+    }
+    deallocate_generally(stream, pointer, bytes);
+  }
+
+  void* allocate_sync(std::size_t bytes, std::size_t alignment) {
+    if (is_plain(bytes, alignment) && !driver::forked()) {
+      const placement::request wanted{size_class::round(bytes)};
+      const heap::visit ranges(heap_);
+      const address block = ranges.taken(ranges->take(wanted), wanted.size);
+      if (block != nowhere) return pointer_to(block);
+    }
+    return allocate_generally({}, bytes, alignment);
+  }
+
+  arena_state(memory_kind kind, const arena_options& options)
+      : resource_state(kind, options, block_watcher()),
+        most_reserved_(std::min(limit_, capacity_)),
+        plain_sizes_(watcher_ == nullptr ? capacity_ : 0),
+        preallocated_(options.initial_size != 0),
+        heap_(limbo_),
+        backing_(choose_backing(kind, device_, heap_, most_reserved_, watcher_, options)),
+        lanes_(heap_, limbo_, device_.primary(), kind == memory_kind::device, most_reserved_) {
+    if (!preallocated_) return;
+    try {
+      deallocate_generally({}, allocate_sync(options.initial_size, 1), options.initial_size);
+    } catch (...) {
+      tear_down();
+      throw;
+    }
+    heap::visit(heap_).reset_peak();
+  }
+
+  ~arena_state() override { tear_down(); }
+
+  /// Fences all that the stream has freed.
+  void flush(stream_ref stream) {
+    const auto active = driver::scope::current_or(device_.primary().get());
+    if (driver::capture_of(stream.get()).state != driver::stream_state::eager) return;
+    if (const locked_lane own = lanes_.find(driver::id_of_eager(stream.get()))) {
+      lanes_.flush(*own, stream, true);
+    }
+  }
+
+  statistics stats() override {
+    statistics now{.graph_bytes = ledger_.graph_bytes()};
+    lanes_.for_each([&](lane& each) {
+      const heap::visit ranges(heap_, &each);
+      now.cached_bytes += each.cache.bytes();
+      now.pending_bytes += ranges->bytes(each.open.owner) + ranges->bytes(each.sealed.owner);
+    });
+    const heap::visit ranges(heap_);
+    const std::size_t idle = now.cached_bytes + limbo_.bytes();
+    now.pending_bytes += limbo_.bytes();
+    now.used_bytes = ranges.handed_out() - std::min(idle, ranges.handed_out());
+    now.peak_used_bytes = std::max(ranges.peak_used(), now.used_bytes);
+    now.reserved_bytes = backing_->reserved();
+    now.peak_reserved_bytes = std::max(backing_->peak_reserved(), now.reserved_bytes);
+    return now;
+  }
+
+  std::vector<snapshot_entry> snapshot() {
+    driver::refuse_if_forked();
+    snapshot_builder picture;
+    {
+      const std::lock_guard lock(backing_->mutex);
+      picture.paint(backing_->address_ranges(), range_state::unmapped);
+      for (const auto& [begin, size] : backing_->extents()) {
+        picture.paint(range{begin, size}, range_state::in_use);
+      }
+    }
+    lanes_.for_each([&](lane& each) {
+      std::vector<range> cached;
+      each.cache.list(cached);
+      picture.paint(cached, range_state::cached);
+      picture.paint(owned_by(each.open.owner), range_state::pending);
+      picture.paint(owned_by(each.sealed.owner), range_state::pending);
+    });
+    picture.paint(limbo_.list(), range_state::pending);
+    picture.paint(ledger_.list_kept(), range_state::held_by_graph);
+    picture.paint(owned_by(placement::everyone), range_state::free);
+    return picture.finish();
+  }
+
+  void set_access(int ordinal, bool granted) override { backing_->set_access(ordinal, granted); }
+  bool accessible_from(int ordinal) override { return backing_->accessible_from(ordinal); }
+
+ private:
+  // How many ranges a search may try to join across owners, before growth and before failure.
+  static constexpr std::size_t some_effort = 16;
+  static constexpr std::size_t all_effort = unlimited;
+
+  static observer* block_watcher() noexcept {
+    observer* const installed = installed_observer.load();
+    return installed != nullptr && installed->watches_blocks() ? installed : nullptr;
+  }
+
+  bool is_plain(std::size_t bytes, std::size_t alignment = default_alignment) const noexcept {
+    return bytes - 1 < plain_sizes_ && alignment - 1 < placement::unit &&
+           (alignment & (alignment - 1)) == 0;
+  }
+
+  bool is_plain(range block) const noexcept {
+    return block.begin % placement::unit == 0 && may_own(block) && !ledger_.may_list(block.begin);
+  }
+
+  // A watched block gets a margin, so that an overrun does not land in its neighbour.
+  std::size_t block_size(std::size_t bytes) const noexcept override {
+    return size_class::round(bytes + (watcher_ != nullptr ? placement::unit : 0));
+  }
+
+  bool may_own(range block) const noexcept override { return backing_->may_contain(block); }
+
+  std::vector<range> owned_by(placement::owner who) { return heap::visit(heap_)->list(who); }
+
+  [[gnu::noinline]] address refill(lane& own, stream_ref stream, placement::request wanted) {
+    // Blocks in the outbox cannot merge, so too many of them would spread the heap.
+    const std::size_t reserved = backing_->reserved();
+    if (own.cache.outbox_bytes() > std::max<std::size_t>(1 << 20, reserved / 128)) {
+      lanes_.flush(own, stream, false);
+    }
+    address block = lanes_.refill(own, wanted);
+    if (block == nowhere && kind_ != memory_kind::device) {
+      lanes_.flush(own, stream, false);
+      lanes_.sweep(own);
+      block = lanes_.refill(own, wanted);
+    }
+    if (block == nowhere && shares_zones()) {
+      wanted.zone = other(wanted.zone);
+      block = lanes_.refill(own, wanted);
+    }
+    return block;
+  }
+
+  [[gnu::noinline]] bool try_overflow(lane& own, stream_ref stream, range block) noexcept {
+    return driver::guarded([&] { lanes_.overflow(own, stream, block); });
+  }
+
+  void free_on(stream_ref stream, range block) override {
+    if (watcher_ != nullptr) watcher_->blocks_removed(pointer_to(block.begin), block.size);
+    const locked_lane own = lane_of(stream);
+    if (!own->cache.put(block)) lanes_.overflow(*own, stream, block);
+  }
+
+  void release(range unused) override {
+    if (watcher_ != nullptr) watcher_->blocks_removed(pointer_to(unused.begin), unused.size);
+    heap::visit(heap_).give(unused, placement::everyone);
+  }
+
+  locked_lane lane_of(maybe_stream stream) {
+    return stream ? lanes_.claim(*stream, driver::id_of_eager(stream->get())) : locked_lane();
+  }
+
+  static placement::zone other(placement::zone one) noexcept {
+    return one == placement::zone::small ? placement::zone::large : placement::zone::small;
+  }
+
+  // Keeping small blocks apart is worth growing for, unless the user has asked not to grow.
+  bool shares_zones() const noexcept {
+    return preallocated_ || most_reserved_ - backing_->reserved() < max_alignment;
+  }
+
+  /// The miss path, from the cheapest remedy to the dearest.
+  address try_allocate(maybe_stream stream, const placement::request& wanted) override {
+    if (stream && wanted.alignment == placement::unit) {
+      if (const address block = lane_of(stream)->cache.take(wanted.size); block != nowhere) {
+        return block;
+      }
+    }
+    if (const address block = search(stream, wanted, some_effort); block != nowhere) return block;
+    collect(stream, 64);
+    // A device stream can use its own ranges as they are.
+    const bool ordered = stream && kind_ == memory_kind::device;
+    lanes_.sweep_all(ordered ? driver::id_of_eager(stream->get()) : lane::no_stream);
+    if (const address block = search(stream, wanted, some_effort); block != nowhere) return block;
+    if (const address block = grow(stream, wanted); block != nowhere) return block;
+
+    if (const locked_lane own = lane_of(stream)) lanes_.flush(*own, *stream, true);
+    collect(stream, unlimited);
+    lanes_.sweep_all();
+    if (const address block = rearrange(stream, wanted, false); block != nowhere) return block;
+    if (wanted.size > most_reserved_ - std::min(most_reserved_, stats().used_bytes)) return nowhere;
+    lanes_.retire_all_pending();
+    if (ordered) {
+      const auto adopt = [&](range part) { lanes_.adopt(*lane_of(stream), *stream, part); };
+      while (limbo_.hand_next_to(*stream, adopt)) {
+        const address block = search(stream, wanted, some_effort, true);
+        if (block != nowhere) return block;
+      }
+    }
+    return wait_for_memory(stream, wanted);
+  }
+
+  /// The last step. Other threads go on freeing into their caches meanwhile, hence the rounds.
+  address wait_for_memory(maybe_stream stream, const placement::request& wanted) {
+    const std::lock_guard alone(last_step_);
+    for (int round = 0; round < 32; ++round) {
+      if (round > 0) lanes_.recover_unfenced();
+      lanes_.retire_all_pending();
+      while (wait_for_next_batch()) {
+        const address block = search(stream, wanted, some_effort, true);
+        if (block != nowhere) return block;
+      }
+      if (const address block = rearrange(stream, wanted, true); block != nowhere) return block;
+      const statistics now = stats();
+      if (now.cached_bytes + now.pending_bytes == 0) break;
+    }
+    return rearrange(stream, wanted, true);
+  }
+
+  /// Looks everywhere, then gives up idle extents until a new one fits. Live blocks never move.
+  address rearrange(maybe_stream stream, const placement::request& wanted, bool may_wait) {
+    address block = search(stream, wanted, all_effort, true);
+    if (block == nowhere && may_wait) block = grow(stream, wanted);
+    while (block == nowhere && (may_wait || !backing_->release_waits()) &&
+           shrink_backing(wanted.size, 0)) {
+      block = grow(stream, wanted);
+    }
+    return block;
+  }
+
+  address search(maybe_stream stream, placement::request wanted, std::size_t effort,
+                 bool both_zones = false) {
+    const locked_lane own = lane_of(stream);
+    if (own) lanes_.flush(*own, *stream, false);
+    const placement::rights usable = own ? own->rights : placement::rights{};
+    const heap::visit ranges(heap_, own.get());
+    for (int zones = both_zones || shares_zones() ? 2 : 1; zones > 0; --zones) {
+      address block = ranges->take(wanted, usable);
+      if (block == nowhere) block = ranges->take_across(wanted, usable, effort);
+      if (block != nowhere) return ranges.taken(block, wanted.size);
+      wanted.zone = other(wanted.zone);
+    }
+    return nowhere;
+  }
+
+  address grow(maybe_stream stream, const placement::request& wanted) {
+    const auto id = stream ? driver::id_of_eager(stream->get()) : lane::no_stream;
+    const auto own_lane = [&] { return stream ? lanes_.find(id) : locked_lane(); };
+    const auto rights_of = [](const locked_lane& own) {
+      return own ? own->rights : placement::rights{};
+    };
+    std::unique_lock lock(backing_->mutex);
+    // Another thread may have grown the arena already, or may take the planned neighbours.
+    address block = search(stream, wanted, some_effort);
+    while (block == nowhere) {
+      const placement::rights planned = rights_of(own_lane());
+      const range fresh = add_memory([&] { return backing_->grow(wanted, planned); });
+      if (fresh.size == 0) break;
+      try {
+        const locked_lane own = own_lane();
+        const heap::visit ranges(heap_, own.get());
+        const placement::rights usable = rights_of(own);
+        const address start =
+            fresh.begin -
+            (ranges->is_wall(fresh.begin) ? 0 : ranges->free_before(fresh.begin, usable));
+        ranges->reserve(2);
+        ranges.add(fresh);
+        block = ranges.taken(ranges->take_from(ranges->run_at(start, usable), wanted), wanted.size);
+      } catch (...) {
+        const auto active = device_.activate();
+        backing_->undo(fresh, lock);
+        throw;
+      }
+    }
+    return block;
+  }
+
+  template <class Step>
+  range add_memory(const Step& step) {
+    const auto active = device_.activate();
+    const activity growing("holdfast: grow");
+    return step();
+  }
+
+  bool shrink_backing(std::size_t enough, std::size_t keep) {
+    const auto active = device_.activate();
+    return backing_->shrink(enough, keep);
+  }
+
+  bool extend(range next) override {
+    if (!joins(next.begin)) return false;
+    std::unique_lock lock(backing_->mutex);
+    const std::size_t free = heap::visit(heap_)->free_after(next.begin, {});
+    range fresh{};
+    if (free < next.size) {
+      fresh = add_memory([&] { return backing_->extend({next.begin + free, next.size - free}); });
+      if (fresh.size == 0) return false;
+    }
+    try {
+      const heap::visit ranges(heap_);
+      ranges->reserve(2);
+      if (fresh.size != 0) ranges.add(fresh);
+      const range run{next.begin, ranges->free_after(next.begin, {})};
+      return ranges.taken(ranges->take_from(run, {next.size}), next.size) != nowhere;
+    } catch (...) {
+      backing_->undo(fresh, lock);
+      throw;
+    }
+  }
+
+  bool joins(address at) noexcept override { return !heap::visit(heap_)->is_wall(at); }
+
+  std::size_t largest_free_block() override {
+    std::size_t largest = 0;
+    for (const range hole : owned_by(placement::everyone)) largest = std::max(largest, hole.size);
+    return largest;
+  }
+
+  void shrink(std::size_t keep) override {
+    const std::lock_guard alone(last_step_);
+    if (backing_->reserved() <= keep) return;
+    lanes_.retire_all_pending();
+    lanes_.recover_unfenced();
+    while (wait_for_next_batch()) {
+    }
+    shrink_backing(unlimited, keep);
+  }
+
+  // Unmapping does not wait, and work may still be using blocks that were never freed. If the wait
+  // keeps failing, the context is lost or gone, and the memory is left to it.
+  void tear_down() noexcept {
+    const auto step = [&] {
+      const auto active = device_.activate();
+      if (stats().used_bytes != 0) device_.primary().wait_for_all_work();
+      shrink(0);
+      backing_->release_all();
+    };
+    if (!driver::guarded(step)) driver::guarded(step);
+  }
+
+  const driver::table& cuda_ = driver::api();
+  const std::size_t most_reserved_;
+  const std::size_t plain_sizes_;  // the hot path serves 1 to this many bytes
+  const bool preallocated_;
+  heap heap_;
+  const std::unique_ptr<backing> backing_;
+  lanes lanes_;
+};
+
+}  // namespace holdfast::detail

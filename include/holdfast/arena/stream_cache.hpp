@@ -1,0 +1,172 @@
+// The blocks that one stream has freed and not yet fenced. No CUDA, no lock, no allocation.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include <holdfast/placement/free_ranges.hpp>
+
+namespace holdfast::detail {
+
+/// Small sizes are rounded: to 256 bytes up to 4 KiB, then to one of eight steps a doubling.
+struct size_class {
+  static constexpr unsigned count = 48;
+
+  static constexpr unsigned of(std::size_t bytes) noexcept {
+    const auto units = static_cast<unsigned>((bytes - 1) / placement::unit);
+    const auto shift = static_cast<unsigned>(28 - std::countl_zero(units | 15));
+    return 8 * shift + (units >> shift);
+  }
+
+  static constexpr std::size_t size(unsigned index) noexcept {
+    const unsigned shift = index < 16 ? 0 : index / 8 - 1;
+    return (std::size_t{index - 8 * shift + 1} << shift) * placement::unit;
+  }
+
+  static constexpr std::size_t round(std::size_t bytes) noexcept {
+    return bytes <= placement::largest_small_block ? size(of(bytes))
+                                                   : placement::round_up(bytes, placement::unit);
+  }
+};
+static_assert(size_class::of(placement::largest_small_block) == size_class::count - 1);
+
+/// Bins hold small blocks that the stream may take at once. The outbox holds blocks on their way to
+/// the heap. With `reuses_frees` off, for memory that the CPU touches, a freed block only ever
+/// enters the outbox and is never taken from there.
+class stream_cache {
+  using address = placement::address;
+  using range = placement::range;
+
+ public:
+  explicit stream_cache(bool reuses_frees) noexcept : reuses_frees_(reuses_frees) {}
+
+  std::size_t budget = 0;  // on `bytes`; see `allowance`
+
+  std::size_t bytes() const noexcept { return bytes_; }
+  std::size_t outbox_bytes() const noexcept { return outbox_bytes_; }
+
+  /// `size` is rounded. Gives `nowhere` on a miss.
+  address take(std::size_t size) noexcept {
+    address block = placement::nowhere;
+    if (size <= placement::largest_small_block) {
+      const unsigned index = size_class::of(size);
+      if (counts_[index] == 0) return block;
+      block = bins_[index][--counts_[index]];
+    } else if ((block = take_from_outbox(size)) == placement::nowhere) {
+      return block;
+    }
+    bytes_ -= size;
+    low_water_ = std::min(low_water_, bytes_);
+    return block;
+  }
+
+  /// False if the block does not fit.
+  bool put(range block) noexcept {
+    if (bytes_ + block.size > budget) return false;
+    if (reuses_frees_ && block.size <= placement::largest_small_block) return stock(block);
+    if (outbox_count_ == outbox_.size()) return false;
+    outbox_[outbox_count_++] = block;
+    outbox_bytes_ += block.size;
+    bytes_ += block.size;
+    return true;
+  }
+
+  /// Adds a small block that the stream may take at once.
+  bool stock(range block) noexcept {
+    const unsigned index = size_class::of(block.size);
+    if (counts_[index] == bin_depth) return false;
+    bins_[index][counts_[index]++] = block.begin;
+    bytes_ += block.size;
+    return true;
+  }
+
+  /// How many more blocks a miss of this size should fetch. It grows with each miss, and
+  /// always fits the bin.
+  std::size_t next_refill(std::size_t size) noexcept {
+    if (counts_[size_class::of(size)] != 0) return 0;
+    std::uint8_t& last = refills_[size_class::of(size)];
+    const std::size_t extra = last;
+    last = static_cast<std::uint8_t>(std::min({2 * extra + 1, bin_depth - 1, refill_bytes / size}));
+    return extra;
+  }
+
+  /// If the bin for this size is full, moves what fits of half of it to the outbox.
+  void spill(std::size_t size) noexcept {
+    if (size > placement::largest_small_block) return;
+    const unsigned index = size_class::of(size);
+    if (counts_[index] != bin_depth) return;
+    while (counts_[index] > bin_depth / 2 && outbox_count_ < outbox_.size()) {
+      outbox_[outbox_count_++] = {bins_[index][--counts_[index]], size};
+      outbox_bytes_ += size;
+    }
+  }
+
+  /// Passes spans of blocks to `sink`. A span that it throws on stays here.
+  template <class Sink>
+  void empty_outbox(const Sink& sink) {
+    sink(std::span<const range>(outbox_.data(), outbox_count_));
+    bytes_ -= outbox_bytes_;
+    outbox_bytes_ = outbox_count_ = 0;
+  }
+
+  template <class Sink>
+  void empty_bins(const Sink& sink) {
+    for (unsigned index = 0; index < size_class::count; ++index) {
+      if (counts_[index] == 0) continue;
+      const std::size_t size = size_class::size(index);
+      std::array<range, bin_depth> blocks;
+      for (unsigned i = 0; i < counts_[index]; ++i) blocks[i] = {bins_[index][i], size};
+      sink(std::span<const range>(blocks.data(), counts_[index]));
+      bytes_ -= size * counts_[index];
+      counts_[index] = 0;
+    }
+    refills_ = {};
+  }
+
+  void list(std::vector<range>& out) const {
+    out.insert(out.end(), outbox_.data(), outbox_.data() + outbox_count_);
+    for (unsigned index = 0; index < size_class::count; ++index) {
+      for (unsigned i = 0; i < counts_[index]; ++i) {
+        out.push_back({bins_[index][i], size_class::size(index)});
+      }
+    }
+  }
+
+  /// The fewest bytes held since the last call: when the stream's use was at its peak.
+  std::size_t restart_low_water() noexcept { return std::exchange(low_water_, bytes_); }
+
+ private:
+  static constexpr std::size_t bin_depth = 32;
+  static constexpr std::size_t refill_bytes = 128 << 10;
+  static constexpr std::size_t outbox_search = 8;
+
+  address take_from_outbox(std::size_t size) noexcept {
+    const std::size_t oldest = outbox_count_ - std::min(outbox_count_, outbox_search);
+    for (std::size_t i = outbox_count_; reuses_frees_ && i-- > oldest;) {
+      if (outbox_[i].size != size) continue;
+      const address block = outbox_[i].begin;
+      outbox_[i] = outbox_[--outbox_count_];
+      outbox_bytes_ -= size;
+      return block;
+    }
+    return placement::nowhere;
+  }
+
+  const bool reuses_frees_;
+  std::size_t bytes_ = 0;
+  std::size_t low_water_ = 0;
+  std::size_t outbox_bytes_ = 0;
+  std::size_t outbox_count_ = 0;
+  std::array<std::uint8_t, size_class::count> counts_{};
+  std::array<std::uint8_t, size_class::count> refills_{};
+  std::array<range, 128> outbox_{};
+  std::array<std::array<address, bin_depth>, size_class::count> bins_{};
+};
+
+}  // namespace holdfast::detail

@@ -1,0 +1,9 @@
+// Everything but the opt-in headers under interop/.
+#pragma once
+
+#include <holdfast/arena/arena.hpp>
+#include <holdfast/core/event.hpp>
+#include <holdfast/core/stream.hpp>
+#include <holdfast/graph/graph.hpp>
+#include <holdfast/graph/scratch_group.hpp>
+#include <holdfast/pool/pool.hpp>
