@@ -394,5 +394,11 @@ CUresult cuGraphRetainUserObject(CUgraph handle, CUuserObject object, unsigned c
   });
 }
 
+CUresult cuGraphReleaseUserObject(CUgraph handle, CUuserObject object, unsigned count) {
+  return call(__func__, [&] {
+    require(count == 1 && std::erase(find_graph(handle).user_objects, reference_to(object)) == 1);
+  });
+}
+
 }  // extern "C"
 }  // namespace holdfast::sim
