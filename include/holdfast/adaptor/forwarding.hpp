@@ -1,0 +1,69 @@
+// What every adaptor passes on to its upstream resource unchanged.
+#pragma once
+
+#include <cstddef>
+#include <source_location>
+#include <utility>
+
+#include <holdfast/core/resource.hpp>
+
+namespace holdfast::detail {
+
+/// An adaptor has each optional member exactly if its upstream has it.
+template <resource R>
+class forwarding {
+ public:
+  static constexpr memory_kind kind = R::kind;
+
+  /// For the members that are particular to `R`. The adaptor sees nothing that is done through it.
+  R& upstream() const noexcept { return upstream_; }
+
+#define HOLDFAST_FORWARD(member)                                                          \
+  template <class... Args, class Upstream = R>                                            \
+  auto member(Args&&... args)                                                             \
+      const noexcept(noexcept(std::declval<Upstream&>().member(std::declval<Args>()...))) \
+          -> decltype(std::declval<Upstream&>().member(std::declval<Args>()...)) {        \
+    return upstream_.member(std::forward<Args>(args)...);                                 \
+  }
+  HOLDFAST_FORWARD(stats)
+  HOLDFAST_FORWARD(device)
+  HOLDFAST_FORWARD(attach)
+  HOLDFAST_FORWARD(record_use)
+#undef HOLDFAST_FORWARD
+
+ protected:
+  explicit forwarding(R upstream) : upstream_(std::move(upstream)) {}
+
+  // A null `stream` means the synchronous call. Stacked adaptors all learn the same caller.
+  void* allocate_upstream(const stream_ref* stream, std::size_t bytes, std::size_t alignment,
+                          std::source_location caller) const {
+    if constexpr (takes_caller) {
+      return stream ? upstream_.allocate(*stream, bytes, alignment, caller)
+                    : upstream_.allocate_sync(bytes, alignment, caller);
+    } else {
+      return stream ? upstream_.allocate(*stream, bytes, alignment)
+                    : upstream_.allocate_sync(bytes, alignment);
+    }
+  }
+
+  void deallocate_upstream(const stream_ref* stream, void* block, std::size_t bytes,
+                           std::size_t alignment, std::source_location caller) const noexcept {
+    if constexpr (takes_caller) {
+      stream ? upstream_.deallocate(*stream, block, bytes, alignment, caller)
+             : upstream_.deallocate_sync(block, bytes, alignment, caller);
+    } else {
+      stream ? upstream_.deallocate(*stream, block, bytes, alignment)
+             : upstream_.deallocate_sync(block, bytes, alignment);
+    }
+  }
+
+ private:
+  static constexpr bool takes_caller = requires(R& r, std::size_t n, std::source_location caller) {
+    r.allocate_sync(n, n, caller);
+    r.deallocate_sync(nullptr, n, n, caller);
+  };
+
+  mutable R upstream_;  // a handle: its constness says nothing about the resource
+};
+
+}  // namespace holdfast::detail

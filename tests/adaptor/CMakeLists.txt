@@ -1,0 +1,1 @@
+holdfast_test(adaptor adaptor_test.cpp)
