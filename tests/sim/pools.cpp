@@ -64,7 +64,7 @@ placement placement_of(const CUmemPoolProps& props) {
   require(managed || props.allocType == CU_MEM_ALLOCATION_TYPE_PINNED);
   if (managed) {
     require_cuda_13();
-    require_support(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS);
+    
     require(props.maxSize == 0 && props.handleTypes == CU_MEM_HANDLE_TYPE_NONE);
     where.type = placement::kind::managed;
   } else if (props.location.type == CU_MEM_LOCATION_TYPE_HOST) {

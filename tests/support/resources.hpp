@@ -21,6 +21,19 @@ void warm_up(const Resource& resource, stream_ref stream, std::size_t bytes = 25
     resource.deallocate(stream, resource.allocate(stream, bytes), bytes);
 }
 
+/// Whether a block of `mib` bytes goes to nobody else, on its own stream or any other.
+template <class Resource>
+bool is_kept(const Resource& resource, stream_ref s, const void* block) {
+  bool kept = true;
+  std::vector<void*> others(24);
+  for (std::size_t i = 0; i < others.size(); ++i) {
+    others[i] = i % 2 == 0 ? resource.allocate(s, mib) : resource.allocate_sync(mib);
+    kept = kept && !overlap(others[i], mib, block, mib);
+  }
+  for (void* each : others) resource.deallocate(s, each, mib);
+  return kept;
+}
+
 /// Whether all memory comes back: nothing in use, and nothing reserved after a trim.
 template <class Resource>
 ::testing::AssertionResult drains(const Resource& resource) {

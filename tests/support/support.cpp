@@ -1,10 +1,10 @@
 #include "support/support.hpp"
 
-#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <future>
 #include <mutex>
 #include <stdexcept>
@@ -139,7 +139,7 @@ void order(stream_ref earlier, stream_ref later) {
 bool holds(const void* block, std::size_t bytes, std::uint8_t value) {
   std::vector<std::uint8_t> seen(bytes);
   CU(cuMemcpy(device_pointer(seen.data()), device_pointer(block), bytes));
-  return std::ranges::all_of(seen, [&](std::uint8_t each) { return each == value; });
+  return seen[0] == value && std::memcmp(seen.data(), seen.data() + 1, bytes - 1) == 0;
 }
 
 bool eventually(const std::function<bool()>& condition) {

@@ -21,6 +21,11 @@
 #define SKIP_ON_GPU() \
   if (!::holdfast::sim::active()) GTEST_SKIP() << "needs the simulated driver"
 
+// A driver function that the simulated driver lacks, and that so cannot be linked.
+#define HARDWARE_ONLY(function) \
+  reinterpret_cast<decltype(&(function))>(dlsym(RTLD_DEFAULT, HOLDFAST_SYMBOL_OF(function)))
+#define HOLDFAST_SYMBOL_OF(function) #function
+
 namespace holdfast::test {
 
 inline constexpr std::size_t kib = 1024;
@@ -76,6 +81,17 @@ void on_other_thread(const std::function<void()>& work);
 CUstreamCaptureMode thread_capture_mode();
 /// Runs `work` in a new process that has not touched CUDA; its failures fail this test.
 void in_fresh_process(const std::function<void()>& work);
+
+template <class Exception>
+::testing::AssertionResult throws_saying(const std::function<void()>& work, const char* words) {
+  try {
+    work();
+  } catch (const Exception& failure) {
+    return ::testing::AssertionResult(std::string(failure.what()).find(words) != std::string::npos)
+           << "it said: " << failure.what();
+  }
+  return ::testing::AssertionFailure() << "nothing was thrown";
+}
 
 /// Captures as a user would, with the driver's own calls. Throws if the capture does not end valid.
 class native_graph {

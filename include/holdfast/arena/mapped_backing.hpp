@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cstddef>
 #include <map>
@@ -96,7 +97,8 @@ class mapped_backing final : public backing {
   };
 
   static constexpr std::size_t max_page = 32 << 20;
-  static constexpr std::size_t first_region_size = 64 << 20;
+  static constexpr std::size_t modest_region = 64 << 20;
+  static inline std::atomic<int> regions_in_process_{0};
 
   // Pages are made so that NCCL and network adapters can register them.
   static CUmemAllocationProp page_properties(const driver::device& device) {
@@ -149,14 +151,15 @@ class mapped_backing final : public backing {
     return best;
   }
 
-  // A zone's first region is small, so that many small arenas fit in the address space. Later ones
-  // follow the limit.
+  // A region that follows the limit lets everything merge. The small zone starts with less, and so
+  // does every arena once the process has many, which keeps a thousand within the address space.
   bool add_region(const placement::request& wanted) {
     const std::size_t least = placement::round_up(wanted.size, std::max(granule_, max_alignment));
     const bool first = std::none_of(regions_.begin(), regions_.end(),
                                     [&](const region& each) { return each.zone == wanted.zone; });
-    std::size_t size =
-        first && least <= first_region_size ? first_region_size : limit_ + limit_ / 2;
+    const bool modest = first && least <= modest_region &&
+                        (wanted.zone == placement::zone::small || regions_in_process_ > 32);
+    std::size_t size = modest ? modest_region : limit_ + limit_ / 2;
     regions_.reserve(regions_.size() + 1);
     CUdeviceptr begin = 0;
     for (size = std::min(size, 2 * limit_);; size /= 2) {
@@ -174,6 +177,7 @@ class mapped_backing final : public backing {
       throw;
     }
     regions_.push_back({{begin, size}, wanted.zone});
+    ++regions_in_process_;
     return true;
   }
 
@@ -238,6 +242,7 @@ class mapped_backing final : public backing {
       driver::api().address_free(span.begin, span.size);
       heap::visit(heap_).remove_region(span.begin);
       regions_.erase(regions_.begin() + static_cast<std::ptrdiff_t>(i));
+      --regions_in_process_;
     }
   }
 

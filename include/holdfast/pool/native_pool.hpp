@@ -34,7 +34,11 @@ class native_pool {
     const bool current = origin == pool_origin::driver_current;
     const driver::table& cuda = driver::api();
     if (owned_) {
-      cuda.pool_create(&handle_, &wanted);
+      if (!cuda.pool_create.unless(CUDA_ERROR_NOT_SUPPORTED, &handle_, &wanted)) {
+        throw error(CUDA_ERROR_NOT_SUPPORTED, "the driver has no such pool for device " +
+                                                  std::to_string(device.ordinal()) +
+                                                  "; an arena needs none");
+      }
     } else if (kind == memory_kind::device) {
       (current ? cuda.device_current_pool : cuda.device_default_pool)(&handle_, device.ordinal());
     } else {
@@ -112,13 +116,12 @@ class native_pool {
           (on_node || options.numa_node ? location::numa_node(node) : location::host()).native;
     } else if (kind == memory_kind::managed) {
       require_cuda_13("managed pools");
-      device.require(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
-                     "concurrent managed access, without which the driver has no managed pools; "
-                     "use managed_arena");
+
 #if CUDA_VERSION >= 13000
       props.allocType = CU_MEM_ALLOCATION_TYPE_MANAGED;
 #endif
       if (options.preferred_location) props.location = options.preferred_location->native;
+      if (!has_concurrent_managed_access(device.ordinal())) props.location = {};  // no preference
     }
     return props;
   }

@@ -78,7 +78,7 @@ class pool_state final : public resource_state {
     const auto active = device_.activate();
     const std::size_t taken = pool_.get(pool_attribute::used_current);
     const std::size_t pending = std::min(taken, limbo_.bytes());
-    return {.used_bytes = taken - pending,
+    return {.used_bytes = taken - std::min(taken, pending + padding_),
             .reserved_bytes = pool_.get(pool_attribute::reserved_current),
             .peak_used_bytes = std::max(earlier_peak_.load(), pool_.get(pool_attribute::used_high)),
             .peak_reserved_bytes = pool_.get(pool_attribute::reserved_high),
@@ -96,6 +96,7 @@ class pool_state final : public resource_state {
   struct chunk {
     std::size_t size;
     std::size_t outstanding;
+    std::size_t padding;  // for alignment
   };
 
   // With a limit there is a count to keep, which is left to the general path.
@@ -207,9 +208,10 @@ class pool_state final : public resource_state {
     try {
       {
         const std::lock_guard lock(chunks_mutex_);
-        chunks_.emplace(whole.begin, chunk{whole.size, outstanding});
+        chunks_.emplace(whole.begin, chunk{whole.size, outstanding, whole.size - outstanding});
       }
       then();
+      padding_ += whole.size - outstanding;
     } catch (...) {
       {
         const std::lock_guard lock(chunks_mutex_);
@@ -237,6 +239,7 @@ class pool_state final : public resource_state {
     }
     lock.unlock();
     const CUresult code = cuda_.pool_free.raw(unused.begin, own_stream_.get());
+    if (code == CUDA_SUCCESS && finished) padding_ -= finished.mapped().padding;
     if (code == CUDA_SUCCESS) return refund(unused.size);
     // A foreign pointer must not stay in limbo, where it would fail every later call.
     if (code == CUDA_ERROR_INVALID_VALUE) return driver::report(cuda_.pool_free.name, code);
@@ -307,6 +310,7 @@ class pool_state final : public resource_state {
   const stream own_stream_;
   const bool memory_nodes_;
   std::atomic<std::size_t> charged_{0};  // counted only under a limit
+  std::atomic<std::size_t> padding_{0};
   std::atomic<std::size_t> earlier_peak_{0};
   std::mutex chunks_mutex_;
   std::map<address, chunk> chunks_;

@@ -1,0 +1,115 @@
+// holdfast::graph.
+#include "support/resources.hpp"
+
+namespace holdfast::test {
+
+template <class Resource>
+class Graph : public fixture {
+ protected:
+  ~Graph() override {
+    resource.deallocate(s, result, mib);
+    EXPECT_TRUE(drains(resource));
+  }
+
+  /// A graph that passes `value` to `result` through `scratch`.
+  graph relay(std::uint8_t value, int copies = 1) {
+    return graph::capture(s, [&] {
+      fill(s, scratch = resource.allocate(s, mib), mib, value);
+      for (int i = 0; i < copies; ++i) copy(s, result, scratch, mib);
+      resource.deallocate(s, scratch, mib);
+    });
+  }
+
+  bool delivers(std::uint8_t value) {
+    synchronize(s);
+    return holds(result, mib, value);
+  }
+
+  const Resource resource;
+  const stream s;
+  const stream other;
+  void* const result = resource.allocate_sync(mib);
+  void* scratch = nullptr;
+};
+
+TYPED_TEST_SUITE(Graph, all_resources, );
+
+TYPED_TEST(Graph, ALaunchIsOneDriverCallAndThereIsNoUserObject) {
+  graph g = this->relay(1);
+  g.launch(this->s);
+  const std::uint64_t calls = sim::calls();
+  g.launch(this->s);
+  EXPECT_LE(sim::calls() - calls, 1U);
+  EXPECT_EQ(sim::live().user_objects, 0U);
+  EXPECT_TRUE(this->delivers(1));
+}
+
+TYPED_TEST(Graph, CanBeDestroyedDuringALaunchWithoutWaiting) {
+  graph g = this->relay(1);
+  g.instantiate();
+  gate stall(this->s);
+  g.launch(this->s);
+  g = {};
+  EXPECT_TRUE(is_kept(this->resource, this->other, this->scratch));
+  stall.open();
+  EXPECT_TRUE(this->delivers(1));
+}
+
+TYPED_TEST(Graph, AnUpdateKeepsTheOldMemoryForRunningLaunches) {
+  for (const int copies : {1, 2}) {  // the same shape, and one that needs a new executable
+    graph g = this->relay(1);
+    void* const old_scratch = this->scratch;
+    g.instantiate();
+    gate stall(this->s);
+    g.launch(this->s);
+    g.update(this->relay(2, copies));
+    EXPECT_TRUE(is_kept(this->resource, this->other, old_scratch));
+    g.launch(this->other);
+    stall.open();
+    synchronize(this->other);
+    EXPECT_TRUE(this->delivers(2));
+    EXPECT_EQ(this->resource.stats().graph_bytes, mib);
+  }
+}
+
+TYPED_TEST(Graph, ACloneOfItsNativeGraphKeepsTheMemory) {
+  graph g = this->relay(3);
+  CUgraph native = g.get();
+  g.launch(this->s);
+  CUgraph handle = nullptr;
+  CU(cuGraphClone(&handle, native));
+  native_graph clone(handle);
+  g = {};
+  synchronize(this->s);
+  EXPECT_TRUE(is_kept(this->resource, this->s, this->scratch));
+  fill(this->s, this->result, mib, 0);
+  clone.launch(this->s);
+  EXPECT_TRUE(this->delivers(3));
+}
+
+TYPED_TEST(Graph, ACaptureThatThrowsEndsCleanly) {
+  const stream_ref own = this->s;
+  const auto failing = [&] {
+    this->resource.deallocate(own, this->resource.allocate(own, mib), mib);
+    order(own, this->other);
+    fill(this->other, this->result, 4, 1);
+    throw std::domain_error("unjoined");
+  };
+  EXPECT_THROW(graph::capture(own, failing, CU_STREAM_CAPTURE_MODE_GLOBAL), std::domain_error);
+  EXPECT_THROW(graph::capture(own, [&] { cuStreamQuery(own.get()); }), error);
+  EXPECT_THROW(graph().launch(own), std::invalid_argument);
+  this->relay(5).launch(own);
+  EXPECT_TRUE(this->delivers(5));
+}
+
+TYPED_TEST(Graph, ItsWholeLifeHarmsNoOtherCapture) {
+  const native_graph beside(this->other, [&] {
+    graph g = this->relay(1);
+    g.launch(this->s);
+    g.update(this->relay(2, 2));
+    g.launch(this->s);
+  });
+  EXPECT_TRUE(this->delivers(2));
+}
+
+}  // namespace holdfast::test
