@@ -118,7 +118,8 @@ class pool_state final : public resource_state {
     if (limbo_.bytes() != 0) collect(stream, 2);
     const std::size_t size = wanted.size + wanted.alignment - placement::unit;
     address begin = take(stream, size);
-    if (begin == nowhere && size <= limit_ - (charged_ - std::min(limbo_.bytes(), +charged_))) {
+    // A range in limbo may bring back more than its size: padding, or the rest of its chunk.
+    if (begin == nowhere && size <= limit_ - (limbo_.bytes() != 0 ? 0 : charged_.load())) {
       const std::lock_guard alone(last_step_);
       while ((begin = take(stream, size)) == nowhere && wait_for_next_batch()) {
       }
