@@ -154,7 +154,7 @@ std::string render_page(const recording& trace, std::string_view title) {
                      {"cells", occupancy(trace, map, shade_columns, shade_rows)}};
   }
 
-  constexpr std::string_view slot = "{\"data\": \"goes here\"}";
+  constexpr std::string_view slot = R"({"data": "goes here"})";
   std::string page(page_template);
   return page.replace(page.find(slot), slot.size(), embeddable(data));
 }

@@ -14,6 +14,8 @@
 #include <holdfast/adaptor/tracing.hpp>
 #include <holdfast/holdfast.hpp>
 
+#include "support/support.hpp"
+#include "trace/player.hpp"
 #include "trace/simulated_layout.hpp"
 
 namespace holdfast::trace {
@@ -188,6 +190,42 @@ TEST_F(TraceTool, AKilledProgramLeavesAllItsFinishedCalls) {
   const recording recorded = load();
   ASSERT_EQ(recorded.calls.size(), 201U);
   EXPECT_EQ(recorded.calls.back().bytes, 777U);
+}
+
+/// Stalls the stream of an allocation, and looks whether the free's stream waits for it.
+struct stalling_resource {
+  std::optional<test::gate> stalled;
+  std::vector<CUstream> streams;
+  bool free_came_after = false;
+
+  void* allocate(stream_ref on, std::size_t, std::size_t) {
+    streams.push_back(on.get());
+    stalled.emplace(on).open_after_ms(50);
+    return this;
+  }
+  void deallocate(stream_ref on, void*, std::size_t, std::size_t) {
+    streams.push_back(on.get());
+    test::synchronize(on);
+    free_came_after = stalled->is_open();
+  }
+  void* allocate_sync(std::size_t, std::size_t) { throw std::logic_error("no such call"); }
+  void deallocate_sync(void*, std::size_t, std::size_t) { throw std::logic_error("no such call"); }
+  void trim(std::size_t) { throw std::logic_error("no such call"); }
+};
+
+using TracePlayer = test::fixture;
+
+TEST_F(TracePlayer, KeepsStreamsApartAndOrdersAFreeAfterItsAllocation) {
+  std::istringstream text(
+      "Thread,Time,Action,Pointer,Size,Stream\n"
+      "1,10:00:00.1,allocate,0x100,8,0xa0\n"
+      "1,10:00:00.2,free,0x100,8,0xb0\n");
+  const recording trace = read(text);
+  stalling_resource spy;
+  player(trace, spy, 0).play([](std::size_t) {});
+  ASSERT_EQ(spy.streams.size(), 2U);
+  EXPECT_NE(spy.streams[0], spy.streams[1]);
+  EXPECT_TRUE(spy.free_came_after);
 }
 
 TEST(SimulatedLayout, LiveBlocksNeverOverlapAndHolesAreReused) {

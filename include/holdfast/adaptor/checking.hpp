@@ -5,7 +5,6 @@
 #include <memory>
 #include <source_location>
 #include <string>
-#include <utility>
 
 #include <holdfast/adaptor/audit.hpp>
 #include <holdfast/adaptor/forwarding.hpp>
@@ -20,7 +19,7 @@ class checking : public detail::forwarding<R> {
   checking()
     requires std::default_initializable<R>
       : checking(R()) {}
-  explicit checking(R upstream) : detail::forwarding<R>(std::move(upstream)) {}
+  explicit checking(const R& upstream) : detail::forwarding<R>(upstream) {}
 
   // A move copies, so no handle is ever empty.
   checking(const checking&) = default;

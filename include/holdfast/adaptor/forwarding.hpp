@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <source_location>
-#include <utility>
 
 #include <holdfast/core/resource.hpp>
 
@@ -18,21 +17,34 @@ class forwarding {
   /// For the members that are particular to `R`. The adaptor sees nothing that is done through it.
   R& upstream() const noexcept { return upstream_; }
 
-#define HOLDFAST_FORWARD(member)                                                          \
-  template <class... Args, class Upstream = R>                                            \
-  auto member(Args&&... args)                                                             \
-      const noexcept(noexcept(std::declval<Upstream&>().member(std::declval<Args>()...))) \
-          -> decltype(std::declval<Upstream&>().member(std::declval<Args>()...)) {        \
-    return upstream_.member(std::forward<Args>(args)...);                                 \
+  auto stats() const
+    requires requires(R& r) { r.stats(); }
+  {
+    return upstream_.stats();
   }
-  HOLDFAST_FORWARD(stats)
-  HOLDFAST_FORWARD(device)
-  HOLDFAST_FORWARD(attach)
-  HOLDFAST_FORWARD(record_use)
-#undef HOLDFAST_FORWARD
+
+  int device() const
+    requires requires(R& r) { r.device(); }
+  {
+    return upstream_.device();
+  }
+
+  template <class Owner>
+  void attach(Owner&& owner, const void* block, std::size_t bytes) const
+    requires requires(R& r) { r.attach(owner, block, bytes); }
+  {
+    upstream_.attach(owner, block, bytes);
+  }
+
+  void record_use(stream_ref stream, const void* block, std::size_t bytes) const
+    requires requires(R& r) { r.record_use(stream, block, bytes); }
+  {
+    upstream_.record_use(stream, block, bytes);
+  }
 
  protected:
-  explicit forwarding(R upstream) : upstream_(std::move(upstream)) {}
+  explicit forwarding(const R& upstream)
+      : upstream_(upstream) {}  // NOLINT(modernize-pass-by-value)
 
   // A null `stream` means the synchronous call. Stacked adaptors all learn the same caller.
   void* allocate_upstream(const stream_ref* stream, std::size_t bytes, std::size_t alignment,

@@ -23,9 +23,8 @@ template <resource R>
 class tracing : public detail::forwarding<R> {
  public:
   /// Replaces the file, or throws `std::system_error`. Copies of the adaptor share the file.
-  tracing(R upstream, const std::string& path)
-      : detail::forwarding<R>(std::move(upstream)),
-        file_(std::make_shared<detail::trace_file>(path)) {}
+  tracing(const R& upstream, const std::string& path)
+      : detail::forwarding<R>(upstream), file_(std::make_shared<detail::trace_file>(path)) {}
 
   // A move copies, so no handle is ever empty.
   tracing(const tracing&) = default;

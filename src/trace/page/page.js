@@ -41,6 +41,7 @@
   function timeAt(call) {
     const microseconds = samples.time[sampleAt(call)];
     if (microseconds === undefined) return "";
+    if (microseconds < 1000) return ` · ${microseconds} µs`;
     const seconds = microseconds / 1e6;
     return ` · ${seconds < 1 ? `${fixed(seconds * 1e3, 2)} ms` : `${fixed(seconds, 3)} s`}`;
   }
