@@ -1,0 +1,1 @@
+holdfast_test(model model_test.cpp subject.cpp)

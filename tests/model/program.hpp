@@ -1,0 +1,168 @@
+// What one seed decides, and what the threads of its program share.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <random>
+#include <utility>
+#include <vector>
+
+#include "model/model.hpp"
+#include "model/subject.hpp"
+#include "model/watchdog.hpp"
+
+namespace holdfast::test::model {
+
+/// Unlike the standard distributions, it gives the same numbers with every library.
+class dice {
+ public:
+  explicit dice(std::uint64_t seed) : engine_(seed) {}
+
+  std::size_t below(std::size_t bound) { return engine_() % bound; }
+  bool one_in(std::size_t n) { return below(n) == 0; }
+
+  template <class Items>
+  auto& pick(Items& items) {
+    return items[below(items.size())];
+  }
+
+  template <class Item>
+  Item take(std::vector<Item>& items) {
+    std::swap(pick(items), items.back());
+    Item taken = std::move(items.back());
+    items.pop_back();
+    return taken;
+  }
+
+ private:
+  std::mt19937_64 engine_;
+};
+
+/// How much of each thing a run has reached.
+struct tally {
+  using count = std::atomic<std::uint64_t>;
+  count operations{0};
+  std::array<count, 3> captures{};  // that ended valid, by mode
+  count invalidated_captures{0};
+  count launches{0};
+  count reuses{0};
+  count scratch_reuses{0};
+  count reuses_ordered_by_resource{0};
+  count refusals{0};
+  count trims{0};
+  count resources{0};
+
+  std::uint64_t valid_captures() const { return captures[0] + captures[1] + captures[2]; }
+};
+
+struct block {
+  std::shared_ptr<subject> source;
+  word* start = nullptr;
+  std::size_t bytes = 0;
+  word stamp = 0;
+  bool is_stamped = false;
+  bool is_stamped_in_capture = false;
+  bool is_off_limits = false;  // it outlives the capture whose scratch it shares
+  std::shared_ptr<tenancy> record = std::make_shared<tenancy>();
+};
+
+/// A block on its way to another thread, which waits for `sent` before it uses the block.
+struct parcel {
+  block contents;
+  CUevent sent = nullptr;
+  frontier known;
+};
+
+class program {
+ public:
+  program(std::uint64_t number, unsigned thread_count, device_work& device, tally& totals)
+      : seed(number), threads(thread_count), work(device), counts(totals) {
+    dice random(seed);
+    shares_legacy_stream = random.one_in(2);
+    const std::size_t size_bits = 10 + 4 * random.below(4);
+    sizes_.resize(1 + random.below(12));
+    for (std::size_t& size : sizes_) size = any_size(random, size_bits);
+    subjects_.resize(is_mixed() ? 3 : 1);
+    for (auto& each : subjects_) each = make_subject(random);
+  }
+
+  const std::uint64_t seed;
+  const unsigned threads;
+  device_work& work;
+  tally& counts;
+  address_book addresses;
+  std::atomic<word> stamps{0};
+  std::atomic<int> groups{0};
+  // Any use of the legacy stream ruins a capture on a blocking stream. So several threads get one
+  // or the other, and only a single thread gets both.
+  bool shares_legacy_stream = false;
+
+  bool has_legacy_stream() const { return threads == 1 || shares_legacy_stream; }
+  bool captures_blocking_streams() const { return threads == 1 || !shares_legacy_stream; }
+
+  /// Mostly one of a few, so that freed blocks fit later requests.
+  std::size_t pick_size(dice& random) {
+    return random.one_in(8) ? any_size(random, 22) : random.pick(sizes_);
+  }
+
+  std::shared_ptr<subject> pick_subject(dice& random) {
+    const std::lock_guard lock(mutex_);
+    return random.pick(subjects_);
+  }
+
+  /// The old resource dies on whichever thread frees its last block, perhaps before its graphs.
+  void replace_subject(dice& random) {
+    if (++replacements_ > 4) return;
+    std::shared_ptr<subject> other = make_subject(random);
+    const std::lock_guard lock(mutex_);
+    random.pick(subjects_).swap(other);
+  }
+
+  std::vector<std::shared_ptr<subject>> take_subjects() { return std::move(subjects_); }
+
+  void post(parcel sent) {
+    const std::lock_guard lock(mutex_);
+    parcels_.push_back(std::move(sent));
+  }
+
+  std::vector<parcel> collect() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(parcels_, {});
+  }
+
+ private:
+  // Consecutive seeds take the resources in turn, and then several at once.
+  bool is_mixed() const { return seed % (species_count + 1) == species_count; }
+
+  static std::size_t any_size(dice& random, std::size_t bits) {
+    const std::size_t scale = std::size_t{1} << (bits - random.below(7));
+    return random.one_in(4) ? scale : sizeof(word) + random.below(scale);
+  }
+
+  std::shared_ptr<subject> make_subject(dice& random) {
+    recipe wanted{static_cast<species>(is_mixed() ? random.below(species_count)
+                                                  : seed % (species_count + 1))};
+    if (random.one_in(2)) wanted.limit = (4 * mib) << random.below(5);
+    if (random.one_in(8)) wanted.initial_size = 2 * mib;
+    // A program has at most seven resources, so this keeps real managed memory under 1 GiB.
+    if (wanted.is_managed() && !work.simulated) wanted.limit = std::min(wanted.limit, 48 * mib);
+    ++counts.resources;
+    auto made =
+        watchdog::watch("construction", waits::never, [&] { return subject::make(wanted); });
+    return {made.release(), [](subject* dying) {
+              watchdog::watch("destruction", waits::maybe, [&] { delete dying; });
+            }};
+  }
+
+  std::vector<std::size_t> sizes_;
+  std::atomic<unsigned> replacements_{0};
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<subject>> subjects_;
+  std::vector<parcel> parcels_;
+};
+
+}  // namespace holdfast::test::model

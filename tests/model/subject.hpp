@@ -1,0 +1,66 @@
+// A resource under test, with its type erased so that the programs are compiled once.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <memory>
+
+#include <holdfast/core/statistics.hpp>
+#include <holdfast/core/stream_ref.hpp>
+
+namespace holdfast {
+class graph;
+}
+
+namespace holdfast::test::model {
+
+enum class species {
+  device_arena,
+  classic_arena,
+  pinned_arena,
+  managed_arena,
+  device_pool,
+  pinned_pool,
+  managed_pool,
+};
+inline constexpr unsigned species_count = 7;
+
+struct recipe {
+  species type{};
+  std::size_t limit = unlimited;
+  std::size_t initial_size = 0;
+
+  bool is_arena() const { return type < species::device_pool; }
+  bool is_managed() const {
+    return type == species::managed_arena || type == species::managed_pool;
+  }
+  bool is_for_cpu() const {
+    return is_managed() || type == species::pinned_arena || type == species::pinned_pool;
+  }
+};
+
+class subject : public recipe {
+ public:
+  static std::unique_ptr<subject> make(const recipe& wanted);
+  virtual ~subject() = default;
+
+  virtual void* allocate(stream_ref stream, std::size_t bytes, std::size_t alignment) = 0;
+  virtual void* allocate_sync(std::size_t bytes, std::size_t alignment) = 0;
+  virtual void deallocate(stream_ref stream, void* block, std::size_t bytes) = 0;
+  virtual void deallocate_sync(void* block, std::size_t bytes) = 0;
+  virtual void record_use(stream_ref stream, void* block, std::size_t bytes) = 0;
+  virtual void attach(stream_ref capturing, void* block, std::size_t bytes) = 0;
+  virtual void attach(graph& owner, void* block, std::size_t bytes) = 0;
+  virtual void attach(CUgraph owner, void* block, std::size_t bytes) = 0;
+  /// Does nothing for a pool.
+  virtual void flush(stream_ref stream) = 0;
+  virtual void trim(std::size_t keep) = 0;
+  virtual statistics stats() = 0;
+
+  std::atomic<std::size_t> live_bytes{0};  // the test's own count
+
+ protected:
+  explicit subject(const recipe& wanted) : recipe(wanted) {}
+};
+
+}  // namespace holdfast::test::model

@@ -1,0 +1,202 @@
+// One stream as one thread sees it: each thing that a program does to a block, done to the
+// resource and to the model together.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "model/program.hpp"
+
+namespace holdfast::test::model {
+
+class track {
+ public:
+  /// A branch of a capture is a track of its own, whose progress word nothing writes.
+  track(program& shared, dice& random, CUstream handle, std::shared_ptr<graph_life> capture = {})
+      : stream(handle),
+        program_(shared),
+        random_(random),
+        capture_(std::move(capture)),
+        progress_(shared.work.new_word()) {}
+
+  CUstream stream;
+  /// Every use of these is ordered before the stream's end, or is known to the resource.
+  std::vector<block> blocks;
+  /// False for an invalidated capture, and for the legacy stream beside a blocking capture.
+  bool takes_work = true;
+  std::size_t nodes = 0;
+  std::string last_refusal;
+
+  void follow(const track& earlier) {
+    if (&earlier == this) return;
+    const relaxed_capture_scope relaxed;
+    order(earlier.stream, stream);
+    known_.add(earlier.known_);
+  }
+
+  void synchronize() const {
+    watchdog::watch("synchronize", waits::maybe, [&] { RELAXED(cuStreamSynchronize(stream)); });
+  }
+
+  /// Adds to `blocks`, unless the resource refuses.
+  bool allocate(const std::shared_ptr<subject>& source, std::size_t bytes, std::size_t alignment,
+                bool sync) {
+    ++program_.counts.operations;
+    block made{source, request(*source, bytes, alignment, sync), bytes, ++program_.stamps};
+    if (made.start == nullptr) return false;
+    require(device_pointer(made.start) % alignment == 0, "a block is misaligned");
+    require((source->live_bytes += bytes) <= source->limit, "live blocks exceed the limit");
+    const bool on_stream = takes_work && !sync;
+    const bool ordered = on_stream && !source->is_for_cpu();
+    enter(made, {on_stream ? capture_.get() : nullptr, ordered ? &known_ : nullptr});
+    if (on_stream && capture_) {
+      made.record->hold(capture_);
+      if (ordered) made.record->scratch_of = capture_.get();
+    }
+    if (source->is_for_cpu()) *made.start = *touch_of(made).last() = made.stamp;
+    use(made);
+    blocks.push_back(std::move(made));
+    return true;
+  }
+
+  void use(block& used) {
+    if (capture_ && takes_work && !used.record->is_held_by(capture_)) declare_use(used);
+    queue_use(used);
+  }
+
+  /// Tells the resource that the block's free need not be ordered after this stream.
+  void declare_use(block& used) {
+    ++program_.counts.operations;
+    if (capture_ && random_.one_in(2)) {
+      watchdog::watch("attach", waits::never,
+                      [&] { used.source->attach(stream_ref(stream), used.start, used.bytes); });
+    } else {
+      watchdog::watch("record_use", waits::never,
+                      [&] { used.source->record_use(stream, used.start, used.bytes); });
+    }
+    if (!capture_) return;
+    used.record->hold(capture_);
+    used.record->scratch_of = nullptr;
+  }
+
+  void free(block freed) {
+    if (random_.one_in(2)) queue_use(freed);
+    if (capture_ && takes_work) freed.record->hold(capture_);
+    if (!takes_work) freed.record->scratch_of = nullptr;
+    leave(freed);
+    watchdog::watch("deallocate", waits::never,
+                    [&] { freed.source->deallocate(stream, freed.start, freed.bytes); });
+  }
+
+  void free_sync(block freed) {
+    synchronize();
+    if (!freed.record->uses.finished()) return free(std::move(freed));
+    leave(freed);
+    watchdog::watch("deallocate_sync", waits::never,
+                    [&] { freed.source->deallocate_sync(freed.start, freed.bytes); });
+  }
+
+  void free_all() {
+    while (!blocks.empty()) free(random_.take(blocks));
+  }
+
+  void send(block sent) {
+    parcel wrapped{std::move(sent), nullptr, known_};
+    RELAXED(cuEventCreate(&wrapped.sent, CU_EVENT_DISABLE_TIMING));
+    RELAXED(cuEventRecord(wrapped.sent, stream));
+    program_.post(std::move(wrapped));
+  }
+
+  void receive() {
+    for (parcel& each : program_.collect()) {
+      RELAXED(cuStreamWaitEvent(stream, each.sent, 0));
+      RELAXED(cuEventDestroy(each.sent));
+      known_.add(each.known);
+      blocks.push_back(std::move(each.contents));
+    }
+  }
+
+ private:
+  static touch touch_of(const block& used) {
+    const auto count = static_cast<word>((used.bytes - sizeof(word)) / touch::stride + 1);
+    return {used.start, count, used.stamp, used.is_stamped || used.is_stamped_in_capture ? 1U : 0U};
+  }
+
+  // All of a block's uses write the same stamp, so they may overlap one another.
+  void queue_use(block& used) {
+    if (!takes_work || used.is_off_limits) return;
+    touch work = touch_of(used);
+    work.cycles = random_.one_in(8) ? 200'000 : 0;
+    work.progress = capture_ ? nullptr : progress_;
+    work.tick = ++ticks_;
+    nodes += program_.work.queue(stream, work);
+    known_.add({progress_, ticks_});
+    (capture_ ? used.record->captured_uses : used.record->uses).add({progress_, ticks_});
+    (capture_ ? used.is_stamped_in_capture : used.is_stamped) = true;
+  }
+
+  word* try_request(subject& source, std::size_t bytes, std::size_t alignment, bool sync) {
+    try {
+      const waits right = source.limit == unlimited ? waits::never : waits::maybe;
+      return static_cast<word*>(watchdog::watch("allocate", right, [&] {
+        return sync ? source.allocate_sync(bytes, alignment)
+                    : source.allocate(stream, bytes, alignment);
+      }));
+    } catch (const out_of_memory& refusal) {
+      if (source.limit == unlimited) fail(std::string("with no limit: ") + refusal.what());
+      last_refusal = refusal.what();
+      return nullptr;
+    }
+  }
+
+  // A refusal was false if a trim is all that it takes. Only a program's sole thread can tell, and
+  // only if no graph has given memory back meanwhile.
+  word* request(subject& source, std::size_t bytes, std::size_t alignment, bool sync) {
+    const bool can_tell = program_.threads == 1 && source.limit != unlimited;
+    const std::size_t kept = can_tell ? source.stats().graph_bytes : 0;
+    if (can_tell) sim::settle();
+    word* start = try_request(source, bytes, alignment, sync);
+    if (start != nullptr) return start;
+    ++program_.counts.refusals;
+    if (!can_tell) return nullptr;
+    watchdog::watch("trim", waits::maybe, [&] { source.trim(0); });
+    start = try_request(source, bytes, alignment, sync);
+    if (start != nullptr && source.stats().graph_bytes >= kept) {
+      fail("a trim was all that this request needed: " + last_refusal);
+    }
+    return start;
+  }
+
+  void enter(const block& made, const claim& by) const {
+    frontier unordered;
+    const auto displaced = program_.addresses.enter(made.start, made.bytes, made.record);
+    for (const auto& last : displaced) unordered.add(check_succession(*last, *made.record, by));
+    if (!displaced.empty()) ++program_.counts.reuses;
+    if (made.record->shares_bytes) ++program_.counts.scratch_reuses;
+    if (unordered.finished()) return;
+    // The resource may have made the stream wait. The simulated driver runs only the work that a
+    // synchronize needs, so this finds out.
+    ++program_.counts.reuses_ordered_by_resource;
+    synchronize();
+    require(unordered.finished(), "unordered uses on two streams share a byte");
+  }
+
+  void leave(const block& freed) const {
+    ++program_.counts.operations;
+    freed.source->live_bytes -= freed.bytes;
+    freed.record->freed = true;
+  }
+
+  program& program_;
+  dice& random_;
+  std::shared_ptr<graph_life> capture_;
+  word* progress_;
+  word ticks_ = 0;
+  frontier known_;
+};
+
+}  // namespace holdfast::test::model
