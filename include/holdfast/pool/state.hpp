@@ -96,7 +96,7 @@ class pool_state final : public resource_state {
   struct chunk {
     std::size_t size;
     std::size_t outstanding;
-    std::size_t padding;  // for alignment
+    std::size_t padding;  // for alignment, and the parts that have come back
   };
 
   // With a limit there is a count to keep, which is left to the general path.
@@ -232,6 +232,8 @@ class pool_state final : public resource_state {
       if (unused.begin < begin + whole.size) {
         if (whole.outstanding > unused.size) {
           whole.outstanding -= unused.size;
+          whole.padding += unused.size;
+          padding_ += unused.size;
           return;
         }
         unused = {begin, whole.size};
