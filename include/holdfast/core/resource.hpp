@@ -14,9 +14,10 @@ inline constexpr std::size_t max_alignment = std::size_t{2} << 20;
 
 enum class memory_kind { device, pinned, managed };
 
+// `kind` comes first, or a constructor that takes any resource would recur into its own class.
 // clang-format off
 template <class R>
-concept resource = std::copyable<R> && std::equality_comparable<R> &&
+concept resource = requires { R::kind; } && std::copyable<R> && std::equality_comparable<R> &&
     requires(R& r, stream_ref stream, void* block, std::size_t bytes) {
       { R::kind } -> std::convertible_to<memory_kind>;
       { r.allocate(stream, bytes, default_alignment) } -> std::same_as<void*>;
