@@ -107,7 +107,9 @@ bool is_backed(CUdeviceptr address, std::size_t size, const context* writer) {
 }
 
 CUdeviceptr create_region(region added) {
-  void* memory = added.size < smallest_mmap
+  void* memory = added.file >= 0 ? mmap(nullptr, added.size, PROT_READ | PROT_WRITE, MAP_SHARED,
+                                        added.file, static_cast<off_t>(added.file_offset))
+                 : added.size < smallest_mmap
                      ? std::aligned_alloc(alignment, round_up(added.size, alignment))
                      : mmap(nullptr, added.size, PROT_READ | PROT_WRITE,
                             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -121,7 +123,7 @@ void destroy_region(CUdeviceptr address) {
   const auto entry = regions().extract(address);
   const region& r = entry.mapped();
   if (r.where.type == placement::kind::managed) forget_locations(address, r.size);
-  if (r.size < smallest_mmap) {
+  if (r.size < smallest_mmap && r.file < 0) {
     std::free(host_pointer(address));
   } else {
     munmap(host_pointer(address), r.size);

@@ -28,7 +28,9 @@ struct region {
   context* ctx = nullptr;            // Whose reset destroys it, if any.
   std::shared_ptr<grants> access{};  // Null where the context's rules apply.
   std::shared_ptr<pool> owner{};
-  std::shared_ptr<void> pages{};   // A mapping's physical allocation.
+  std::shared_ptr<void> pages{};  // A mapping's physical allocation.
+  int file = -1;                  // A shareable pool's, which holds the block at `file_offset`.
+  std::size_t file_offset = 0;
   std::uint64_t pending_free = 0;  // Identifies the free that a pool block is waiting for.
   bool freed = false;              // The program has called free.
   bool usable = true;              // That free has not run yet.

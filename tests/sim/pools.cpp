@@ -1,10 +1,12 @@
 // Stream-ordered pools. Each block is a region of its own, reused for requests of the same size;
 // what a pool has reserved is only a number.
 #include <algorithm>
+#include <cstring>
 #include <set>
 #include <tuple>
 
 #include "memory.hpp"
+#include "pool_file.hpp"
 #include "streams.hpp"
 
 namespace holdfast::sim {
@@ -14,6 +16,8 @@ struct pool {
   CUmemPoolProps props{};
   placement where;
   bool is_default = false;
+  bool is_imported = false;
+  std::unique_ptr<pool_file> file;  // If it can be shared.
   std::shared_ptr<grants> access = std::make_shared<grants>();
   std::array<int, 3> reuse_policies{1, 1, 1};
   std::size_t threshold = 0;
@@ -64,7 +68,7 @@ placement placement_of(const CUmemPoolProps& props) {
   require(managed || props.allocType == CU_MEM_ALLOCATION_TYPE_PINNED);
   if (managed) {
     require_cuda_13();
-    
+
     require(props.maxSize == 0 && props.handleTypes == CU_MEM_HANDLE_TYPE_NONE);
     where.type = placement::kind::managed;
   } else if (props.location.type == CU_MEM_LOCATION_TYPE_HOST) {
@@ -82,6 +86,7 @@ CUmemoryPool create_pool(const CUmemPoolProps& props, bool is_default) {
   p->props = props;
   p->where = placement_of(props);
   p->is_default = is_default;
+  if (props.handleTypes != CU_MEM_HANDLE_TYPE_NONE) p->file = std::make_unique<pool_file>(props);
   if (p->where.type == placement::kind::managed) {
     p->access->fill(CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
   } else {
@@ -162,8 +167,12 @@ CUdeviceptr reuse(pool& p, std::uint64_t taker, std::size_t size) {
 }
 
 CUdeviceptr create_block(const std::shared_ptr<pool>& p, region::kind type, std::size_t size) {
-  const CUdeviceptr address = create_region(
-      {.type = type, .size = size, .where = p->where, .access = p->access, .owner = p});
+  region block{.type = type, .size = size, .where = p->where, .access = p->access, .owner = p};
+  if (p->file) {
+    block.file = p->file->descriptor();
+    block.file_offset = p->file->append(size);
+  }
+  const CUdeviceptr address = create_region(block);
   if (p->where.type == placement::kind::managed) {
     set_preferred_location(address, size, p->props.location);
   }
@@ -233,6 +242,12 @@ int* reuse_policy(pool& p, CUmemPool_attribute attribute) {
   return index < p.reuse_policies.size() ? &p.reuse_policies[index] : nullptr;
 }
 
+struct shared_block {
+  std::uint64_t file;
+  std::size_t offset;
+  std::size_t size;
+};
+
 }  // namespace
 
 CUmemoryPool pool_handle(const pool& owner) { return owner.handle; }
@@ -241,6 +256,7 @@ void free_pool_block_now(CUdeviceptr address) {
   region& r = regions().at(address);
   r.freed = true;
   if (r.type == region::kind::graph_block) return;
+  if (r.owner->is_imported) return destroy_region(address);
   r.owner->used -= r.size;
   cache(address, r);
 }
@@ -316,7 +332,7 @@ CUresult cuMemPoolSetAccess(CUmemoryPool handle, const CUmemAccessDesc* changes,
     for (const CUmemAccessDesc& change : std::span(changes, count)) {
       changed[grant_index(change.location)] = change.flags;
     }
-    require(p.where.type == placement::kind::managed ||
+    require(p.where.type == placement::kind::managed || p.is_imported ||
                 changed[grant_index(p.props.location)] == CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
             CUDA_ERROR_INVALID_DEVICE);
     *p.access = changed;
@@ -335,6 +351,7 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr* out, size_t size, CUmemoryPool han
   return call(__func__, [&] {
     require(out != nullptr && handle != nullptr);
     const std::shared_ptr<pool>& p = state().pools[handle];
+    require(!p->is_imported);
     stream& s = use_stream(target);
     if (s.capturing()) {
       require(p->where.type != placement::kind::pinned, CUDA_ERROR_NOT_SUPPORTED);
@@ -361,6 +378,62 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream target) {
       require(!s.capturing());
       free_in_order(address, r, s);
     }
+  });
+}
+
+CUresult cuMemPoolExportToShareableHandle(void* out, CUmemoryPool handle,
+                                          CUmemAllocationHandleType type, unsigned long long) {
+  return call(__func__, [&] {
+    const pool& p = use_pool(handle);
+    require(p.file && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    required(static_cast<int*>(out)) = dup(p.file->descriptor());
+  });
+}
+
+CUresult cuMemPoolImportFromShareableHandle(CUmemoryPool* out, void* descriptor,
+                                            CUmemAllocationHandleType type, unsigned long long) {
+  return call(__func__, [&] {
+    potentially_unsafe();
+    require(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    const auto p = std::make_shared<pool>();
+    p->file = std::make_unique<pool_file>(static_cast<int>(address_of(descriptor)));
+    p->props = p->file->properties();
+    p->where = placement_of(p->props);
+    p->is_imported = true;  // No device has access yet.
+    required(out) = p->handle = state().pools.add(p);
+  });
+}
+
+CUresult cuMemPoolExportPointer(CUmemPoolPtrExportData* out, CUdeviceptr address) {
+  return call(__func__, [&] {
+    potentially_unsafe();
+    const auto& [start, r] = required(find_region(address));
+    require(r.file >= 0 && !r.freed);
+    const shared_block block{r.owner->file->identity(), r.file_offset, r.size};
+    required(out) = {};
+    std::memcpy(out->reserved, &block, sizeof block);
+  });
+}
+
+CUresult cuMemPoolImportPointer(CUdeviceptr* out, CUmemoryPool handle,
+                                CUmemPoolPtrExportData* data) {
+  return call(__func__, [&] {
+    const pool& p = use_pool(handle);
+    shared_block block{};
+    std::memcpy(&block, required(data).reserved, sizeof block);
+    require(out != nullptr && p.is_imported && block.file == p.file->identity());
+    for (const auto& [start, r] : regions()) {
+      if (r.owner.get() != &p || r.file_offset != block.offset) continue;
+      *out = start;
+      return;
+    }
+    *out = create_region({.type = region::kind::pool_block,
+                          .size = block.size,
+                          .where = p.where,
+                          .access = p.access,
+                          .owner = state().pools[handle],
+                          .file = p.file->descriptor(),
+                          .file_offset = block.offset});
   });
 }
 

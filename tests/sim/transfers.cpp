@@ -100,13 +100,18 @@ void copy_and_wait(CUdeviceptr to, CUdeviceptr from, std::size_t size) {
 }
 
 template <class T>
-void fill(CUdeviceptr address, T value, std::size_t count, CUstream handle) {
+void fill(CUdeviceptr address, T value, std::size_t count, CUstream handle, std::size_t rows = 1,
+          std::size_t pitch = 0) {
   stream& s = use_stream(handle);
-  if (count == 0) return;
+  if (count == 0 || rows == 0) return;
   require(address != 0 && address % sizeof(T) == 0 && count <= SIZE_MAX / sizeof(T));
+  require(rows == 1 || (pitch % sizeof(T) == 0 && pitch >= count * sizeof(T)));
   const auto run = [=](context& ctx) {
-    if (!is_backed(address, count * sizeof(T), &ctx)) return CUDA_ERROR_ILLEGAL_ADDRESS;
-    std::fill_n(static_cast<T*>(host_pointer(address)), count, value);
+    const std::size_t extent = (rows - 1) * pitch + count * sizeof(T);
+    if (!is_backed(address, extent, &ctx)) return CUDA_ERROR_ILLEGAL_ADDRESS;
+    for (std::size_t row = 0; row < rows; ++row) {
+      std::fill_n(static_cast<T*>(host_pointer(address + row * pitch)), count, value);
+    }
     return CUDA_SUCCESS;
   };
   enqueue(s, {.type = CU_GRAPH_NODE_TYPE_MEMSET, .what = {run}});
@@ -131,8 +136,23 @@ CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t count,
   return call(__func__, [&] { fill(address, value, count, handle); });
 }
 
+CUresult cuMemsetD16Async(CUdeviceptr address, unsigned short value, size_t count,
+                          CUstream handle) {
+  return call(__func__, [&] { fill(address, value, count, handle); });
+}
+
 CUresult cuMemsetD32Async(CUdeviceptr address, unsigned value, size_t count, CUstream handle) {
   return call(__func__, [&] { fill(address, value, count, handle); });
+}
+
+CUresult cuMemsetD2D8Async(CUdeviceptr address, size_t pitch, unsigned char value, size_t count,
+                           size_t rows, CUstream handle) {
+  return call(__func__, [&] { fill(address, value, count, handle, rows, pitch); });
+}
+
+CUresult cuMemsetD2D32Async(CUdeviceptr address, size_t pitch, unsigned value, size_t count,
+                            size_t rows, CUstream handle) {
+  return call(__func__, [&] { fill(address, value, count, handle, rows, pitch); });
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream handle) {
