@@ -52,6 +52,15 @@
   X(memory_info, "cuMemGetInfo_v2", std::size_t*, std::size_t*) \
   X(memory_allocate, "cuMemAlloc_v2", CUdeviceptr*, std::size_t) \
   X(memory_free, "cuMemFree_v2", CUdeviceptr) \
+  X(memory_copy, "cuMemcpyAsync", CUdeviceptr, CUdeviceptr, std::size_t, CUstream) \
+  X(fill_8, "cuMemsetD8Async", CUdeviceptr, unsigned char, std::size_t, CUstream) \
+  X(fill_16, "cuMemsetD16Async", CUdeviceptr, unsigned short, std::size_t, CUstream) \
+  X(fill_32, "cuMemsetD32Async", CUdeviceptr, unsigned, std::size_t, CUstream) \
+  X(fill_rows_8, "cuMemsetD2D8Async", CUdeviceptr, std::size_t, unsigned char, std::size_t, \
+    std::size_t, CUstream) \
+  X(fill_rows_32, "cuMemsetD2D32Async", CUdeviceptr, std::size_t, unsigned, std::size_t, \
+    std::size_t, CUstream) \
+  X(pointer_attribute, "cuPointerGetAttribute", void*, CUpointer_attribute, CUdeviceptr) \
   X(managed_allocate, "cuMemAllocManaged", CUdeviceptr*, std::size_t, unsigned) \
   X(managed_advise, "cuMemAdvise_v2", CUdeviceptr, std::size_t, CUmem_advise, CUmemLocation) \
   X(managed_prefetch, "cuMemPrefetchAsync_v2", CUdeviceptr, std::size_t, CUmemLocation, unsigned, \
@@ -82,6 +91,13 @@
   X(pool_set_attribute, "cuMemPoolSetAttribute", CUmemoryPool, CUmemPool_attribute, void*) \
   X(pool_access, "cuMemPoolGetAccess", CUmemAccess_flags*, CUmemoryPool, CUmemLocation*) \
   X(pool_set_access, "cuMemPoolSetAccess", CUmemoryPool, const CUmemAccessDesc*, std::size_t) \
+  X(pool_export, "cuMemPoolExportToShareableHandle", void*, CUmemoryPool, \
+    CUmemAllocationHandleType, unsigned long long) \
+  X(pool_import, "cuMemPoolImportFromShareableHandle", CUmemoryPool*, void*, \
+    CUmemAllocationHandleType, unsigned long long) \
+  X(pool_export_block, "cuMemPoolExportPointer", CUmemPoolPtrExportData*, CUdeviceptr) \
+  X(pool_import_block, "cuMemPoolImportPointer", CUdeviceptr*, CUmemoryPool, \
+    CUmemPoolPtrExportData*) \
   X(device_default_pool, "cuDeviceGetDefaultMemPool", CUmemoryPool*, CUdevice) \
   X(device_current_pool, "cuDeviceGetMemPool", CUmemoryPool*, CUdevice) \
   X(default_pool, "cuMemGetDefaultMemPool", CUmemoryPool*, CUmemLocation*, CUmemAllocationType) \

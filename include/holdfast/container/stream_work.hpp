@@ -1,0 +1,72 @@
+// The work that a buffer queues. None of it needs a kernel, and all of it can be captured.
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <span>
+
+#include <holdfast/core/event.hpp>
+#include <holdfast/driver/capture.hpp>
+
+namespace holdfast::detail {
+
+template <class Word>
+Word word_at(std::span<const std::byte> pattern, std::size_t offset) noexcept {
+  Word word;
+  std::memcpy(&word, pattern.data() + offset, sizeof word);
+  return word;
+}
+
+/// The driver repeats at most four bytes, so a longer pattern is written a column at a time.
+inline void queue_fill(stream_ref stream, void* block, std::size_t count,
+                       std::span<const std::byte> pattern) {
+  const driver::table& cuda = driver::api();
+  const auto to = reinterpret_cast<CUdeviceptr>(block);
+  const std::size_t size = pattern.size();
+  const auto repeats_every = [&](std::size_t period) {
+    return size % period == 0 &&
+           std::memcmp(pattern.data(), pattern.data() + period, size - period) == 0;
+  };
+  if (repeats_every(1)) {
+    cuda.fill_8(to, word_at<unsigned char>(pattern, 0), count * size, stream.get());
+  } else if (repeats_every(2)) {
+    cuda.fill_16(to, word_at<unsigned short>(pattern, 0), count * size / 2, stream.get());
+  } else if (repeats_every(4)) {
+    cuda.fill_32(to, word_at<unsigned>(pattern, 0), count * size / 4, stream.get());
+  } else if (size % 4 == 0) {
+    for (std::size_t at = 0; at < size; at += 4) {
+      cuda.fill_rows_32(to + at, size, word_at<unsigned>(pattern, at), 1, count, stream.get());
+    }
+  } else {
+    for (std::size_t at = 0; at < size; ++at) {
+      cuda.fill_rows_8(to + at, size, word_at<unsigned char>(pattern, at), 1, count, stream.get());
+    }
+  }
+}
+
+inline void queue_copy(stream_ref stream, void* to, const void* from, std::size_t bytes) {
+  driver::api().memory_copy(reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from),
+                            bytes, stream.get());
+}
+
+/// Refuses a wait that would invalidate a capture. An eager stream may join one.
+inline void require_orderable(stream_ref earlier, stream_ref later) {
+  using enum driver::stream_state;
+  const driver::capture from = driver::capture_of(earlier.get());
+  const driver::capture to = driver::capture_of(later.get());
+  const bool joins = from.state == capturing && to.state == eager && later != CU_STREAM_LEGACY;
+  const bool same = from.state == to.state &&
+                    (from.state == eager || (from.state == capturing && from.id == to.id));
+  if (joins || same) return;
+  throw error(CUDA_ERROR_STREAM_CAPTURE_ISOLATION,
+              "a buffer's work cannot be ordered across the edge of a capture; put the buffers on "
+              "the stream before it begins to capture");
+}
+
+inline void queue_wait(stream_ref earlier, stream_ref later) {
+  event point(driver::context::of(earlier.get()));
+  point.record(earlier);
+  point.precede(later);
+}
+
+}  // namespace holdfast::detail
