@@ -43,8 +43,8 @@ class forwarding {
   }
 
  protected:
-  explicit forwarding(const R& upstream)
-      : upstream_(upstream) {}  // NOLINT(modernize-pass-by-value)
+  // NOLINTNEXTLINE(modernize-pass-by-value): moving a handle copies it
+  explicit forwarding(const R& upstream) : upstream_(upstream) {}
 
   // A null `stream` means the synchronous call. Stacked adaptors all learn the same caller.
   void* allocate_upstream(const stream_ref* stream, std::size_t bytes, std::size_t alignment,
