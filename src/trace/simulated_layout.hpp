@@ -22,6 +22,7 @@ struct simulated_layout {
 inline simulated_layout simulate_layout(const recording& trace) {
   using namespace placement;
   constexpr address base = unit;
+  const auto anywhere = [](address) { return true; };
   free_ranges holes;
   simulated_layout layout;
   layout.map.offsets.resize(trace.blocks.size());
@@ -33,15 +34,15 @@ inline simulated_layout simulate_layout(const recording& trace) {
       const request wanted{.size = size, .zone = zone::large};
       address begin = holes.take(wanted);
       if (begin == nowhere) {
-        const std::size_t tail = holes.free_before(base + extent, {});
-        const range last{base + extent - tail, std::max(tail, size)};
-        if (tail < size) holes.give({base + extent, size - tail}, zone::large);
-        begin = holes.take_from(last, wanted);
-        extent = last.end() - base;
+        const std::size_t tail = holes.ending_at(base + extent);
+        if (tail < size) holes.give({base + extent, size - tail}, zone::large, anywhere);
+        begin = base + extent - tail;
+        holes.cut(begin, {begin, size});
+        extent = std::max<std::uint64_t>(extent, begin + size - base);
       }
       layout.map.offsets[c.block] = begin - base;
     } else if (c.op == operation::free) {
-      holes.give({base + layout.map.offsets[c.block], size}, zone::large);
+      holes.give({base + layout.map.offsets[c.block], size}, zone::large, anywhere);
     }
     layout.reserved.push_back(extent);
   }

@@ -87,8 +87,10 @@ TYPED_TEST(GraphMemory, ClonesParentsExecutablesAndLaunchesEachKeepIt) {
 TYPED_TEST(GraphMemory, ItOutlivesTheResourcesLastHandle) {
   const stream s;
   const sim::live_objects before = sim::live();
+  const auto token = std::make_shared<int>();  // the resource's callback shares it to the end
   {
-    std::optional<TypeParam> resource(std::in_place);
+    std::optional<TypeParam> resource(
+        TypeParam({.on_out_of_memory = [token](const out_of_memory&) { return false; }}));
     void* scratch = nullptr;
     native_graph graph(s, [&] {
       fill(s, scratch = resource->allocate(s, mib), mib, 4);
@@ -99,7 +101,7 @@ TYPED_TEST(GraphMemory, ItOutlivesTheResourcesLastHandle) {
     synchronize(s);
     EXPECT_TRUE(holds(scratch, mib, 4));
   }
-  EXPECT_TRUE(eventually([&] { return sim::live() == before; }));
+  EXPECT_TRUE(eventually([&] { return token.use_count() == 1 && sim::live() == before; }));
 }
 
 TYPED_TEST(GraphMemory, AnOlderBlockWaitsForEarlierWorkEvenIfTheGraphNeverRuns) {

@@ -44,8 +44,10 @@ TYPED_TEST(Managed, HintsTakeEffectAndDoNoHarmInACapture) {
     resource.advise(block, 2 * mib, CU_MEM_ADVISE_SET_PREFERRED_LOCATION, location::host());
   });
   synchronize(s);
-  EXPECT_EQ(range_attribute(block, CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION), 0);
-  EXPECT_EQ(range_attribute(block, CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION), CU_DEVICE_CPU);
+  if (std::is_same_v<TypeParam, managed_arena>) {  // the driver tells nothing of a pool's ranges
+    EXPECT_EQ(range_attribute(block, CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION), 0);
+    EXPECT_EQ(range_attribute(block, CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION), CU_DEVICE_CPU);
+  }
   resource.deallocate(s, block, 2 * mib);
 }
 

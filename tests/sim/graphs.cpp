@@ -306,6 +306,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* out, CUgraph handle,
 
 CUresult cuGraphExecDestroy(CUgraphExec handle) {
   return call(__func__, [&] {
+    potentially_unsafe();
     // A launch may now hold a user object's last reference.
     finish_unprompted(state().executables[handle].last_launch);
     state().executables.objects.erase(handle);

@@ -4,11 +4,13 @@
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <vector>
 
 #include <holdfast/arena/heap.hpp>
+#include <holdfast/graph/limbo.hpp>
 
 namespace holdfast::detail {
 
@@ -20,9 +22,12 @@ class backing {
   /// Guards the extents. Hold it around `grow`, `extend`, `undo` and `extents`.
   std::mutex mutex;
 
+  /// Widens a range by the free neighbours that the caller may use.
+  using widener = std::function<range(range)>;
+
   /// New memory that, with its usable free neighbours, fits the request. It is not yet in the
   /// heap. Empty if the limit or the driver refuses.
-  virtual range grow(const placement::request& wanted, const placement::rights& usable) = 0;
+  virtual range grow(const placement::request& wanted, const widener& widen) = 0;
   /// Likewise, but it must begin at `next.begin`.
   virtual range extend(range /*next*/) { return {}; }
   /// Whether giving an extent back waits for the device.
@@ -52,8 +57,7 @@ class backing {
     try {
       for (; !idle.empty(); idle.pop_back()) release(idle.back().begin, lock);
     } catch (...) {
-      const heap::visit ranges(heap_);
-      for (const range extent : idle) ranges.add(extent);
+      for (const range extent : idle) heap_.give(extent);
       throw;
     }
     after_shrink();
@@ -102,8 +106,8 @@ class backing {
 
  private:
   std::vector<range> take_idle_extents(std::size_t enough, std::size_t keep) {
-    const heap::visit ranges(heap_);
-    std::vector<range> holes = ranges->list(placement::everyone);
+    const std::lock_guard lock(heap_.lock);
+    std::vector<range> holes = heap_.ranges.list();
     std::sort(holes.begin(), holes.end(), [](range a, range b) { return a.begin > b.begin; });
     std::vector<range> idle;
     std::vector<range> hole_of;
@@ -119,8 +123,8 @@ class backing {
         total += extent.size;
       }
     }
-    ranges->reserve(2 * idle.size());
-    for (std::size_t i = 0; i < idle.size(); ++i) ranges->cut(hole_of[i], idle[i]);
+    heap_.ranges.reserve(idle.size() + 1);
+    for (std::size_t i = 0; i < idle.size(); ++i) heap_.ranges.cut(hole_of[i].begin, idle[i]);
     return idle;
   }
 

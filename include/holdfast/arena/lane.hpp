@@ -10,45 +10,40 @@
 
 #include <holdfast/arena/spin_lock.hpp>
 #include <holdfast/arena/stream_cache.hpp>
+#include <holdfast/arena/usage.hpp>
 #include <holdfast/core/event.hpp>
 #include <holdfast/driver/capture.hpp>
+#include <holdfast/placement/free_ranges.hpp>
 
 namespace holdfast::detail {
 
-/// The heap's ranges that a stream has freed, and the event that was recorded after the last.
+/// Ranges that a stream has freed, and the event that was recorded after the last of them.
 struct generation {
-  placement::owner owner = placement::everyone;
-  fence after{};
-  bool pending = false;
+  placement::free_ranges ranges;
+  fence after;
 };
 
 /// Note [Life of a free block]
 ///   cache    unfenced; only its stream may take it
-///   open     in the heap, behind an event that each later batch records again
+///   open     merged, behind an event that each later batch records again
 ///   sealed   behind an event that stays, so that it completes even if the stream is never idle
-///   free     for everyone, once another stream's miss has seen the event complete
+///   heap     for everyone, once another stream's miss has seen the event complete
 /// Its own stream may take a device block at every stage. A block that the CPU touches goes
 /// through all of them first.
 struct alignas(64) lane {
   static constexpr driver::stream_id no_stream = ~driver::stream_id{0};
 
-  lane(std::size_t slot, bool reuses_frees)
-      : cache(reuses_frees),
-        open{static_cast<placement::owner>(2 * slot + 1)},
-        sealed{static_cast<placement::owner>(2 * slot + 2)},
-        rights{reuses_frees ? placement::rights{{open.owner, sealed.owner}} : placement::rights{}} {
-  }
+  explicit lane(bool reuses_frees) : cache(reuses_frees) {}
 
   spin_lock lock;
   bool touched = false;
   driver::stream_id stream = no_stream;
+  usage_drift drift;
   stream_cache cache;
-  generation open;
-  generation sealed;
-  placement::rights rights;
+  std::unique_ptr<generation> open = std::make_unique<generation>();
+  std::unique_ptr<generation> sealed = std::make_unique<generation>();
   driver::context context;
   std::size_t traffic = 0;               // misses and overflows
-  std::size_t reported_bytes = 0;        // the cache's size as the heap last saw it
   std::atomic<bool> has_pending{false};  // read without the lock, to pass over idle lanes
 };
 
@@ -131,7 +126,7 @@ class lane_table {
     for (std::size_t i = 0; i < neighbourhood; ++i) {
       slot& candidate = slots_[slot_of(stream, i)];
       if (candidate.held != nullptr) continue;
-      made_[count_] = std::make_unique<lane>(count_, reuses_frees_);
+      made_[count_] = std::make_unique<lane>(reuses_frees_);
       candidate.held = made_[count_].get();
       ++count_;
       return slot_of(stream, i);

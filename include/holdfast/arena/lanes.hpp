@@ -1,15 +1,16 @@
-// Moves blocks between the streams' caches and the heap. See Note [Life of a free block].
+// Moves blocks between the streams' lanes and the heap. See Note [Life of a free block].
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include <holdfast/arena/allowance.hpp>
 #include <holdfast/arena/heap.hpp>
+#include <holdfast/arena/lane.hpp>
 
 namespace holdfast::detail {
 
@@ -17,11 +18,14 @@ namespace holdfast::detail {
 /// lane's own, not capturing.
 class lanes {
  public:
-  lanes(heap& ranges, limbo& waiting, driver::context primary, bool reuses_frees, std::size_t limit)
+  lanes(heap& shared, limbo& waiting, usage& used, driver::context primary, bool reuses_frees,
+        std::size_t limit)
       : table_(reuses_frees),
-        heap_(ranges),
+        heap_(shared),
         limbo_(waiting),
+        usage_(used),
         primary_(primary),
+        reuses_frees_(reuses_frees),
         allowance_(limit) {}
 
   locked_lane find(driver::stream_id id) const noexcept { return table_.find(id); }
@@ -29,41 +33,35 @@ class lanes {
   locked_lane claim(stream_ref stream, driver::stream_id id) {
     return table_.claim(id, [&](lane& taken) {
       const driver::context context = driver::context::of(stream.get());
-      {
-        const heap::visit ranges(heap_);
-        ranges->add_owner(taken.open.owner);
-        ranges->add_owner(taken.sealed.owner);
-      }
       sweep(taken);
       retire_pending(taken);
       retire_cache(taken);
-      if (taken.context != context) taken.open.after = taken.sealed.after = nullptr;
+      if (taken.context != context) taken.open->after = taken.sealed->after = nullptr;
       taken.context = context;
       taken.traffic = 0;
     });
   }
 
-  /// Takes a block from the heap, and for a small size stocks the cache with more.
+  /// The free ranges that a lane's stream may use, or with no lane those that any may. The heap
+  /// must be locked.
+  placement::free_space<regions> space_of(lane* own) const noexcept {
+    if (own == nullptr || !reuses_frees_) return {{&heap_.ranges}, heap_.joins};
+    return {{&own->open->ranges, &own->sealed->ranges, &heap_.ranges}, heap_.joins};
+  }
+
+  /// Takes a block from the stream's ranges or the heap. A small size stocks the cache with more.
   address refill(lane& own, const placement::request& wanted) {
     const std::size_t size = wanted.size;
-    std::size_t extra = 0;
-    if (size <= placement::largest_small_block && wanted.alignment == placement::unit) {
-      extra = own.cache.next_refill(size);
-      if (extra != 0 && !make_room(own, extra * size)) extra = 0;
-    }
-    const heap::visit ranges(heap_, &own);
-    const auto take = [&](std::size_t bytes) {
-      return ranges.taken(ranges->take({bytes, wanted.alignment, wanted.zone}, own.rights), bytes);
-    };
-    if (extra == 0) return take(size);
-    ranges->reserve(extra + 2);
-    if (const address run = take((extra + 1) * size); run != nowhere) {
+    std::size_t extra = size <= placement::largest_small_block ? own.cache.next_refill(size) : 0;
+    if (extra == 0 || !make_room(own, extra * size)) return take(own, wanted);
+    const address run = take(own, {(extra + 1) * size, wanted.alignment, wanted.zone});
+    if (run != nowhere) {
       for (; extra > 0; --extra) own.cache.stock({run + extra * size, size});
       return run;
     }
-    const address block = take(size);
+    const address block = take(own, wanted);
     for (address more = block; extra > 0 && more != nowhere; --extra) {
-      if ((more = take(size)) != nowhere) own.cache.stock({more, size});
+      if ((more = take(own, wanted)) != nowhere) own.cache.stock({more, size});
     }
     return block;
   }
@@ -77,40 +75,52 @@ class lanes {
     const bool crowded = !allowed && block.size <= placement::largest_small_block &&
                          own.cache.bytes() > 2 * own.cache.outbox_bytes();
     flush(own, stream, crowded, {&block, 1});
-  }
-
-  /// Fences the outbox, perhaps the bins, and `blocks` with one event, and moves them to the heap.
-  void flush(lane& own, stream_ref stream, bool bins_too, std::span<const range> blocks = {}) {
-    if (blocks.empty() && (bins_too ? own.cache.bytes() : own.cache.outbox_bytes()) == 0) return;
-    record(own, stream);
-    {
-      const heap::visit ranges(heap_, &own);
-      const auto give = [&](std::span<const range> freed) { ranges.give(freed, own.open.owner); };
-      own.cache.empty_outbox(give);
-      if (bins_too) own.cache.empty_bins(give);
-      give(blocks);
-    }
     allowance_.lower(own.cache.budget, own.cache.bytes());
   }
 
-  /// Gives the stream a range that it has been ordered behind.
+  /// Fences the outbox, perhaps the bins, and `blocks` with one event, and merges them.
+  void flush(lane& own, stream_ref stream, bool bins_too, std::span<const range> blocks = {}) {
+    if (blocks.empty() && (bins_too ? own.cache.bytes() : own.cache.outbox_bytes()) == 0) return;
+    record(own, stream);
+    const auto give = [&](std::span<const range> freed) {
+      own.open->ranges.give(freed, heap_.joins);
+    };
+    own.cache.empty_outbox(give);
+    if (bins_too) own.cache.empty_bins(give);
+    give(blocks);
+  }
+
+  /// Leaves the stream holding nothing unfenced, and no budget.
+  void flush_all(lane& own, stream_ref stream) {
+    flush(own, stream, true);
+    allowance_.lower(own.cache.budget, 0);
+  }
+
+  /// Gives the stream a range from limbo that it has been ordered behind.
   void adopt(lane& own, stream_ref stream, range part) {
     record(own, stream);
-    heap::visit(heap_, &own).give(part, own.open.owner);
+    own.open->ranges.give(part, heap_.joins.zone_at(part.begin), heap_.joins);
+    usage_.freed(part.size);
   }
 
   /// Frees for everyone what the lane's completed events cover. Does not wait.
   void sweep(lane& any) {
-    if (any.sealed.pending && !free_if_complete(any.sealed)) return;
-    if (any.open.pending && !free_if_complete(any.open)) std::swap(any.open, any.sealed);
-    any.has_pending.store(any.sealed.pending, std::memory_order_relaxed);
+    usage_.report(any.drift);
+    if (!free_if_complete(*any.sealed)) return;
+    if (free_if_complete(*any.open)) {
+      any.has_pending.store(false, std::memory_order_relaxed);
+    } else {
+      std::swap(any.open, any.sealed);
+    }
   }
 
   void sweep_all(driver::stream_id except = lane::no_stream) {
     table_.for_each([&](lane& each) {
       if (!each.has_pending.load(std::memory_order_relaxed)) return;
       const locked_lane locked(each);
-      if (each.stream != except) sweep(each);
+      if (each.stream == except) return;
+      allowance_.lower(each.cache.budget, each.cache.bytes());
+      sweep(each);
     });
   }
 
@@ -132,13 +142,23 @@ class lanes {
   void for_each(const Visitor& visitor) {
     table_.for_each([&](lane& each) {
       const locked_lane locked(each);
-      if (each.stream != lane::no_stream) visitor(each);
+      visitor(each);
     });
   }
 
  private:
   // Streams that come and go with little traffic strand nothing.
   static constexpr std::size_t traffic_to_earn_a_budget = 32;
+
+  // With the default alignment no range is split in three, so this does not throw.
+  address take(lane& own, const placement::request& wanted) {
+    if (reuses_frees_) {
+      address block = own.open->ranges.take(wanted);
+      if (block == nowhere) block = own.sealed->ranges.take(wanted);
+      if (block != nowhere) return block;
+    }
+    return heap_.take(wanted);
+  }
 
   // Only the arena's own context is covered by its device-wide wait.
   bool make_room(lane& own, std::size_t bytes) noexcept {
@@ -147,34 +167,27 @@ class lanes {
   }
 
   static void record(lane& own, stream_ref stream) {
-    if (!own.open.after) own.open.after = std::make_shared<event>(own.context);
-    own.open.after->record(stream);
-    own.open.pending = true;
+    if (!own.open->after) own.open->after = std::make_shared<event>(own.context);
+    own.open->after->record(stream);
     own.has_pending.store(true, std::memory_order_relaxed);
   }
 
   bool free_if_complete(generation& batch) {
+    if (batch.ranges.bytes() == 0) return true;
     if (!batch.after->ready()) return false;
-    heap::visit(heap_)->disown(batch.owner);
-    batch.pending = false;
+    const std::lock_guard lock(heap_.lock);
+    batch.ranges.give_all_to(heap_.ranges, heap_.joins);
     return true;
   }
 
   void retire_pending(lane& any) {
-    for (generation* each : {&any.sealed, &any.open}) {
-      if (!each->pending) continue;
-      const heap::visit ranges(heap_, &any);
-      limbo::queue batch = limbo::prepare(ranges->list(each->owner));
+    for (generation* each : {any.sealed.get(), any.open.get()}) {
+      if (each->ranges.bytes() == 0) continue;
+      limbo::queue batch = limbo::prepare(each->ranges.list());
       batch.front().work.fences.reserve(1);
-      ranges->reserve(1);
-      each->pending = false;
-      if (batch.front().ranges.empty()) continue;
       batch.front().work.fences.push_back(std::move(each->after));
-      for (const range part : batch.front().ranges) {
-        ranges->cut(part, part);
-        ranges.taken(part.begin, part.size);
-      }
-      limbo_.add(std::move(batch));
+      send_to_limbo(any, std::move(batch), each->ranges.bytes());
+      each->ranges.clear();
     }
     any.has_pending.store(false, std::memory_order_relaxed);
   }
@@ -185,19 +198,26 @@ class lanes {
       limbo::queue batch = limbo::prepare({});
       any.cache.list(batch.front().ranges);
       batch.front().work.unfenced.push_back(primary_);
-      const heap::visit ranges(heap_, &any);
       const auto discard = [](std::span<const range>) {};
       any.cache.empty_outbox(discard);
       any.cache.empty_bins(discard);
-      limbo_.add(std::move(batch));
+      send_to_limbo(any, std::move(batch), bytes);
     }
     allowance_.strand(any.cache.budget, bytes);
+  }
+
+  void send_to_limbo(lane& from, limbo::queue batch, std::size_t bytes) noexcept {
+    usage_.report(from.drift);
+    limbo_.add(std::move(batch));
+    usage_.allocated(bytes);
   }
 
   lane_table table_;
   heap& heap_;
   limbo& limbo_;
+  usage& usage_;
   const driver::context primary_;
+  const bool reuses_frees_;
   alignas(64) allowance allowance_;
 };
 

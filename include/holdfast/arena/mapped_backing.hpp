@@ -30,11 +30,11 @@ class mapped_backing final : public backing {
     return size;
   }
 
-  range grow(const placement::request& wanted, const placement::rights& usable) override {
+  range grow(const placement::request& wanted, const widener& widen) override {
     if (room() < granule_) return {};
-    plan best = cheapest(wanted, usable);
+    plan best = cheapest(wanted, widen);
     if (best.needed == nowhere && wanted.size <= room() && add_region(wanted)) {
-      best = cheapest(wanted, usable);
+      best = cheapest(wanted, widen);
     }
     return map(best);
   }
@@ -132,17 +132,11 @@ class mapped_backing final : public backing {
   }
 
   /// The gap in which the free neighbours leave the fewest bytes to map.
-  plan cheapest(const placement::request& wanted, const placement::rights& usable) const {
+  plan cheapest(const placement::request& wanted, const widener& widen) const {
     plan best;
     for_each_gap([&](const region& around, range gap) {
       if (around.zone != wanted.zone) return;
-      const heap::visit ranges(heap_);
-      const std::size_t before =
-          gap.begin == around.span.begin ? 0 : ranges->free_before(gap.begin, usable);
-      const std::size_t after =
-          gap.end() == around.span.end() ? 0 : ranges->free_after(gap.end(), usable);
-      const range space{gap.begin - before, before + gap.size + after};
-      const address begin = placement::fit(space, wanted.size, wanted.alignment);
+      const address begin = placement::fit(widen(gap), wanted.size, wanted.alignment);
       if (begin == nowhere) return;
       const address end = std::clamp(begin + wanted.size, gap.begin + 1, gap.end());
       const std::size_t needed = placement::round_up(end - gap.begin, granule_);
@@ -171,7 +165,7 @@ class mapped_backing final : public backing {
       if (size <= std::max(least, granule_)) return false;
     }
     try {
-      heap::visit(heap_).add_region(begin, wanted.zone);
+      heap_.joins.add(begin, wanted.zone);
     } catch (...) {
       driver::api().address_free.or_report(begin, size);
       throw;
@@ -240,7 +234,7 @@ class mapped_backing final : public backing {
       const range span = regions_[i].span;
       if (extents().lower_bound(span.begin) != extents().lower_bound(span.end())) continue;
       driver::api().address_free(span.begin, span.size);
-      heap::visit(heap_).remove_region(span.begin);
+      heap_.joins.remove(span.begin);
       regions_.erase(regions_.begin() + static_cast<std::ptrdiff_t>(i));
       --regions_in_process_;
     }

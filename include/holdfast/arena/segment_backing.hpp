@@ -15,7 +15,7 @@ namespace holdfast::detail {
 
 class segment_backing : public backing {
  public:
-  range grow(const placement::request& wanted, const placement::rights&) override {
+  range grow(const placement::request& wanted, const widener&) override {
     const std::size_t padding = wanted.alignment > alignment_ ? wanted.alignment - alignment_ : 0;
     const std::size_t least = placement::round_up(wanted.size + padding, granule_);
     if (least > room()) return {};
@@ -57,7 +57,7 @@ class segment_backing : public backing {
     const address begin = allocate(size);
     if (begin == nowhere) return {};
     try {
-      heap::visit(heap_).add_region(begin, where);
+      heap_.joins.add(begin, where);
     } catch (...) {
       free({begin, size});
       throw;
@@ -72,12 +72,13 @@ class segment_backing : public backing {
 
   // The region goes first: once the segment is freed, another thread may be given its address.
   void give_back(range segment) override {
-    heap::visit(heap_).remove_region(segment.begin);
+    const placement::zone where = heap_.joins.zone_at(segment.begin);
+    heap_.joins.remove(segment.begin);
     if (watcher_ != nullptr) watcher_->segment_removed(reinterpret_cast<void*>(segment.begin));
     try {
       free(segment);
     } catch (...) {
-      heap::visit(heap_).add_region(segment.begin, placement::zone::large);
+      heap_.joins.add(segment.begin, where);
       throw;
     }
   }

@@ -24,7 +24,10 @@ class arena_state final : public resource_state {
         const std::size_t size = size_class::round(bytes);
         address block = own->cache.take(size);
         if (block == nowhere) block = refill(*own, stream, {size});
-        if (block != nowhere) return pointer_to(block);
+        if (block != nowhere) {
+          own->drift.allocated(size);
+          return pointer_to(block);
+        }
       }
     }
     return allocate_generally(stream, bytes, alignment);
@@ -36,7 +39,8 @@ class arena_state final : public resource_state {
     if (is_plain(bytes) && is_plain(block) && driver::is_eager(cuda_, stream.get(), id))
         [[likely]] {
       if (const locked_lane own = lanes_.find(id)) [[likely]] {
-        if (own->cache.put(block) || try_overflow(*own, stream, block)) return;
+        if (own->cache.put(block)) return own->drift.freed(block.size);
+        if (try_overflow(*own, stream, block)) return;
       }
     }
     deallocate_generally(stream, pointer, bytes);
@@ -45,9 +49,10 @@ class arena_state final : public resource_state {
   void* allocate_sync(std::size_t bytes, std::size_t alignment) {
     if (is_plain(bytes, alignment) && !driver::forked()) {
       const placement::request wanted{size_class::round(bytes)};
-      const heap::visit ranges(heap_);
-      const address block = ranges.taken(ranges->take(wanted), wanted.size);
-      if (block != nowhere) return pointer_to(block);
+      if (const address block = heap_.take(wanted); block != nowhere) {
+        usage_.allocated(wanted.size);
+        return pointer_to(block);
+      }
     }
     return allocate_generally({}, bytes, alignment);
   }
@@ -57,9 +62,10 @@ class arena_state final : public resource_state {
         most_reserved_(std::min(limit_, capacity_)),
         plain_sizes_(watcher_ == nullptr ? capacity_ : 0),
         preallocated_(options.initial_size != 0),
-        heap_(limbo_),
+        usage_(limbo_),
         backing_(choose_backing(kind, device_, heap_, most_reserved_, watcher_, options)),
-        lanes_(heap_, limbo_, device_.primary(), kind == memory_kind::device, most_reserved_) {
+        lanes_(heap_, limbo_, usage_, device_.primary(), kind == memory_kind::device,
+               most_reserved_) {
     if (!preallocated_) return;
     try {
       deallocate_generally({}, allocate_sync(options.initial_size, 1), options.initial_size);
@@ -67,7 +73,7 @@ class arena_state final : public resource_state {
       tear_down();
       throw;
     }
-    heap::visit(heap_).reset_peak();
+    usage_.reset_peak();
   }
 
   ~arena_state() override { tear_down(); }
@@ -77,22 +83,20 @@ class arena_state final : public resource_state {
     const auto active = driver::scope::current_or(device_.primary().get());
     if (driver::capture_of(stream.get()).state != driver::stream_state::eager) return;
     if (const locked_lane own = lanes_.find(driver::id_of_eager(stream.get()))) {
-      lanes_.flush(*own, stream, true);
+      lanes_.flush_all(*own, stream);
     }
   }
 
   statistics stats() override {
     statistics now{.graph_bytes = ledger_.graph_bytes()};
     lanes_.for_each([&](lane& each) {
-      const heap::visit ranges(heap_, &each);
+      usage_.report(each.drift);
       now.cached_bytes += each.cache.bytes();
-      now.pending_bytes += ranges->bytes(each.open.owner) + ranges->bytes(each.sealed.owner);
+      now.pending_bytes += each.open->ranges.bytes() + each.sealed->ranges.bytes();
     });
-    const heap::visit ranges(heap_);
-    const std::size_t idle = now.cached_bytes + limbo_.bytes();
     now.pending_bytes += limbo_.bytes();
-    now.used_bytes = ranges.handed_out() - std::min(idle, ranges.handed_out());
-    now.peak_used_bytes = std::max(ranges.peak_used(), now.used_bytes);
+    now.used_bytes = usage_.used();
+    now.peak_used_bytes = std::max(usage_.peak(), now.used_bytes);
     now.reserved_bytes = backing_->reserved();
     now.peak_reserved_bytes = std::max(backing_->peak_reserved(), now.reserved_bytes);
     return now;
@@ -112,12 +116,12 @@ class arena_state final : public resource_state {
       std::vector<range> cached;
       each.cache.list(cached);
       picture.paint(cached, range_state::cached);
-      picture.paint(owned_by(each.open.owner), range_state::pending);
-      picture.paint(owned_by(each.sealed.owner), range_state::pending);
+      picture.paint(each.open->ranges.list(), range_state::pending);
+      picture.paint(each.sealed->ranges.list(), range_state::pending);
     });
     picture.paint(limbo_.list(), range_state::pending);
     picture.paint(ledger_.list_kept(), range_state::held_by_graph);
-    picture.paint(owned_by(placement::everyone), range_state::free);
+    picture.paint(heap_.list(), range_state::free);
     return picture.finish();
   }
 
@@ -150,14 +154,15 @@ class arena_state final : public resource_state {
 
   bool may_own(range block) const noexcept override { return backing_->may_contain(block); }
 
-  std::vector<range> owned_by(placement::owner who) { return heap::visit(heap_)->list(who); }
+  /// What a stream may leave unmerged, or unreported.
+  std::size_t slack() const noexcept {
+    return std::max<std::size_t>(1 << 20, backing_->reserved() / 128);
+  }
 
   [[gnu::noinline]] address refill(lane& own, stream_ref stream, placement::request wanted) {
-    // Blocks in the outbox cannot merge, so too many of them would spread the heap.
-    const std::size_t reserved = backing_->reserved();
-    if (own.cache.outbox_bytes() > std::max<std::size_t>(1 << 20, reserved / 128)) {
-      lanes_.flush(own, stream, false);
-    }
+    // Blocks in the outbox cannot merge, so too many of them would spread the arena.
+    if (own.cache.outbox_bytes() > slack()) lanes_.flush(own, stream, false);
+    if (own.drift.exceeds(slack())) usage_.report(own.drift);
     address block = lanes_.refill(own, wanted);
     if (block == nowhere && kind_ != memory_kind::device) {
       lanes_.flush(own, stream, false);
@@ -172,18 +177,24 @@ class arena_state final : public resource_state {
   }
 
   [[gnu::noinline]] bool try_overflow(lane& own, stream_ref stream, range block) noexcept {
-    return driver::guarded([&] { lanes_.overflow(own, stream, block); });
+    return driver::guarded([&] { overflow(own, stream, block); });
+  }
+
+  void overflow(lane& own, stream_ref stream, range block) {
+    lanes_.overflow(own, stream, block);
+    own.drift.freed(block.size);
+    if (own.drift.exceeds(slack())) usage_.report(own.drift);
   }
 
   void free_on(stream_ref stream, range block) override {
     if (watcher_ != nullptr) watcher_->blocks_removed(pointer_to(block.begin), block.size);
-    const locked_lane own = lane_of(stream);
-    if (!own->cache.put(block)) lanes_.overflow(*own, stream, block);
+    overflow(*lane_of(stream), stream, block);
   }
 
   void release(range unused) override {
     if (watcher_ != nullptr) watcher_->blocks_removed(pointer_to(unused.begin), unused.size);
-    heap::visit(heap_).give(unused, placement::everyone);
+    heap_.give(unused);
+    usage_.freed(unused.size);
   }
 
   locked_lane lane_of(maybe_stream stream) {
@@ -199,8 +210,17 @@ class arena_state final : public resource_state {
     return preallocated_ || most_reserved_ - backing_->reserved() < max_alignment;
   }
 
-  /// The miss path, from the cheapest remedy to the dearest.
   address try_allocate(maybe_stream stream, const placement::request& wanted) override {
+    const auto id = stream ? driver::id_of_eager(stream->get()) : lane::no_stream;
+    const address block = find_block(stream, wanted);
+    if (block == nowhere) return nowhere;
+    if (const locked_lane own = stream ? lanes_.find(id) : locked_lane()) usage_.report(own->drift);
+    usage_.allocated(wanted.size);
+    return block;
+  }
+
+  /// The miss path, from the cheapest remedy to the dearest.
+  address find_block(maybe_stream stream, const placement::request& wanted) {
     if (stream && wanted.alignment == placement::unit) {
       if (const address block = lane_of(stream)->cache.take(wanted.size); block != nowhere) {
         return block;
@@ -214,7 +234,7 @@ class arena_state final : public resource_state {
     if (const address block = search(stream, wanted, some_effort); block != nowhere) return block;
     if (const address block = grow(stream, wanted); block != nowhere) return block;
 
-    if (const locked_lane own = lane_of(stream)) lanes_.flush(*own, *stream, true);
+    if (const locked_lane own = lane_of(stream)) lanes_.flush_all(*own, *stream);
     collect(stream, unlimited);
     lanes_.sweep_all();
     if (const address block = rearrange(stream, wanted, false); block != nowhere) return block;
@@ -262,12 +282,10 @@ class arena_state final : public resource_state {
                  bool both_zones = false) {
     const locked_lane own = lane_of(stream);
     if (own) lanes_.flush(*own, *stream, false);
-    const placement::rights usable = own ? own->rights : placement::rights{};
-    const heap::visit ranges(heap_, own.get());
+    const std::lock_guard lock(heap_.lock);
     for (int zones = both_zones || shares_zones() ? 2 : 1; zones > 0; --zones) {
-      address block = ranges->take(wanted, usable);
-      if (block == nowhere) block = ranges->take_across(wanted, usable, effort);
-      if (block != nowhere) return ranges.taken(block, wanted.size);
+      const address block = lanes_.space_of(own.get()).take(wanted, effort);
+      if (block != nowhere) return block;
       wanted.zone = other(wanted.zone);
     }
     return nowhere;
@@ -275,27 +293,27 @@ class arena_state final : public resource_state {
 
   address grow(maybe_stream stream, const placement::request& wanted) {
     const auto id = stream ? driver::id_of_eager(stream->get()) : lane::no_stream;
-    const auto own_lane = [&] { return stream ? lanes_.find(id) : locked_lane(); };
-    const auto rights_of = [](const locked_lane& own) {
-      return own ? own->rights : placement::rights{};
+    const auto in_own_space = [&](const auto& step) {
+      const locked_lane own = stream ? lanes_.find(id) : locked_lane();
+      const std::lock_guard held(heap_.lock);
+      return step(lanes_.space_of(own.get()));
+    };
+    const backing::widener widen = [&](range gap) {
+      return in_own_space([&](const auto& space) { return space.run_around(gap); });
     };
     std::unique_lock lock(backing_->mutex);
     // Another thread may have grown the arena already, or may take the planned neighbours.
     address block = search(stream, wanted, some_effort);
     while (block == nowhere) {
-      const placement::rights planned = rights_of(own_lane());
-      const range fresh = add_memory([&] { return backing_->grow(wanted, planned); });
+      const range fresh = add_memory([&] { return backing_->grow(wanted, widen); });
       if (fresh.size == 0) break;
       try {
-        const locked_lane own = own_lane();
-        const heap::visit ranges(heap_, own.get());
-        const placement::rights usable = rights_of(own);
-        const address start =
-            fresh.begin -
-            (ranges->is_wall(fresh.begin) ? 0 : ranges->free_before(fresh.begin, usable));
-        ranges->reserve(2);
-        ranges.add(fresh);
-        block = ranges.taken(ranges->take_from(ranges->run_at(start, usable), wanted), wanted.size);
+        block = in_own_space([&](const auto& space) {
+          const range run = space.run_around(fresh);
+          space.reserve(1);
+          heap_.ranges.give(fresh, wanted.zone, heap_.joins);
+          return space.take_from(run, wanted);
+        });
       } catch (...) {
         const auto active = device_.activate();
         backing_->undo(fresh, lock);
@@ -319,30 +337,34 @@ class arena_state final : public resource_state {
 
   bool extend(range next) override {
     if (!joins(next.begin)) return false;
-    std::unique_lock lock(backing_->mutex);
-    const std::size_t free = heap::visit(heap_)->free_after(next.begin, {});
-    range fresh{};
-    if (free < next.size) {
-      fresh = add_memory([&] { return backing_->extend({next.begin + free, next.size - free}); });
+    const auto space = lanes_.space_of(nullptr);
+    std::unique_lock growing(backing_->mutex);
+    std::unique_lock lock(heap_.lock);
+    if (const std::size_t free = space.free_after(next.begin); free < next.size) {
+      lock.unlock();
+      const range fresh =
+          add_memory([&] { return backing_->extend({next.begin + free, next.size - free}); });
       if (fresh.size == 0) return false;
+      try {
+        heap_.give(fresh);
+      } catch (...) {
+        backing_->undo(fresh, growing);
+        throw;
+      }
+      lock.lock();
     }
-    try {
-      const heap::visit ranges(heap_);
-      ranges->reserve(2);
-      if (fresh.size != 0) ranges.add(fresh);
-      const range run{next.begin, ranges->free_after(next.begin, {})};
-      return ranges.taken(ranges->take_from(run, {next.size}), next.size) != nowhere;
-    } catch (...) {
-      backing_->undo(fresh, lock);
-      throw;
+    if (space.take_from({next.begin, space.free_after(next.begin)}, {next.size}) == nowhere) {
+      return false;
     }
+    usage_.allocated(next.size);
+    return true;
   }
 
-  bool joins(address at) noexcept override { return !heap::visit(heap_)->is_wall(at); }
+  bool joins(address at) noexcept override { return heap_.joins(at); }
 
   std::size_t largest_free_block() override {
     std::size_t largest = 0;
-    for (const range hole : owned_by(placement::everyone)) largest = std::max(largest, hole.size);
+    for (const range hole : heap_.list()) largest = std::max(largest, hole.size);
     return largest;
   }
 
@@ -372,6 +394,7 @@ class arena_state final : public resource_state {
   const std::size_t most_reserved_;
   const std::size_t plain_sizes_;  // the hot path serves 1 to this many bytes
   const bool preallocated_;
+  usage usage_;
   heap heap_;
   const std::unique_ptr<backing> backing_;
   lanes lanes_;

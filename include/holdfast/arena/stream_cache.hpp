@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include <holdfast/placement/free_ranges.hpp>
+#include <holdfast/placement/range.hpp>
 
 namespace holdfast::detail {
 
@@ -29,15 +29,17 @@ struct size_class {
     return (std::size_t{index - 8 * shift + 1} << shift) * placement::unit;
   }
 
+  /// Larger sizes are rounded to 256 bytes. Without a branch: which kind comes next is a coin toss.
   static constexpr std::size_t round(std::size_t bytes) noexcept {
-    return bytes <= placement::largest_small_block ? size(of(bytes))
-                                                   : placement::round_up(bytes, placement::unit);
+    const int shift = 60 - std::countl_zero(((bytes - 1) / placement::unit) | 15);
+    const std::size_t step = placement::unit << (shift & -int{shift <= 4});
+    return ((bytes - 1) | (step - 1)) + 1;
   }
 };
 static_assert(size_class::of(placement::largest_small_block) == size_class::count - 1);
 
 /// Bins hold small blocks that the stream may take at once. The outbox holds blocks on their way to
-/// the heap. With `reuses_frees` off, for memory that the CPU touches, a freed block only ever
+/// a merge. With `reuses_frees` off, for memory that the CPU touches, a freed block only ever
 /// enters the outbox and is never taken from there.
 class stream_cache {
   using address = placement::address;
@@ -54,15 +56,12 @@ class stream_cache {
   /// `size` is rounded. Gives `nowhere` on a miss.
   address take(std::size_t size) noexcept {
     address block = placement::nowhere;
-    if (size <= placement::largest_small_block) {
-      const unsigned index = size_class::of(size);
-      if (counts_[index] == 0) return block;
+    if (size > placement::largest_small_block) {
+      block = take_from_outbox(size);
+    } else if (const unsigned index = size_class::of(size); counts_[index] != 0) {
       block = bins_[index][--counts_[index]];
-    } else if ((block = take_from_outbox(size)) == placement::nowhere) {
-      return block;
     }
-    bytes_ -= size;
-    low_water_ = std::min(low_water_, bytes_);
+    if (block != placement::nowhere) bytes_ -= size;
     return block;
   }
 
@@ -71,6 +70,8 @@ class stream_cache {
     if (bytes_ + block.size > budget) return false;
     if (reuses_frees_ && block.size <= placement::largest_small_block) return stock(block);
     if (outbox_count_ == outbox_.size()) return false;
+    earlier_[outbox_count_] =
+        std::exchange(latest_of(block.size), static_cast<std::uint8_t>(outbox_count_));
     outbox_[outbox_count_++] = block;
     outbox_bytes_ += block.size;
     bytes_ += block.size;
@@ -138,34 +139,40 @@ class stream_cache {
     }
   }
 
-  /// The fewest bytes held since the last call: when the stream's use was at its peak.
-  std::size_t restart_low_water() noexcept { return std::exchange(low_water_, bytes_); }
-
  private:
   static constexpr std::size_t bin_depth = 32;
   static constexpr std::size_t refill_bytes = 128 << 10;
-  static constexpr std::size_t outbox_search = 8;
+  std::uint8_t& latest_of(std::size_t size) noexcept {
+    return latest_[(size * 0x9e3779b97f4a7c15) >> 58];
+  }
 
   address take_from_outbox(std::size_t size) noexcept {
-    const std::size_t oldest = outbox_count_ - std::min(outbox_count_, outbox_search);
-    for (std::size_t i = outbox_count_; reuses_frees_ && i-- > oldest;) {
-      if (outbox_[i].size != size) continue;
-      const address block = outbox_[i].begin;
-      outbox_[i] = outbox_[--outbox_count_];
-      outbox_bytes_ -= size;
-      return block;
+    std::uint8_t& latest = latest_of(size);
+    const std::uint8_t at = latest;
+    if (outbox_[at].size != size || at >= outbox_count_ || !reuses_frees_)
+      return placement::nowhere;
+    const address block = outbox_[at].begin;
+    latest = earlier_[at];
+    outbox_bytes_ -= size;
+    if (at != --outbox_count_) {
+      outbox_[at] = outbox_[outbox_count_];
+      earlier_[at] = earlier_[outbox_count_];
+      latest_of(outbox_[at].size) = at;
     }
-    return placement::nowhere;
+    return block;
   }
 
   const bool reuses_frees_;
   std::size_t bytes_ = 0;
-  std::size_t low_water_ = 0;
+
   std::size_t outbox_bytes_ = 0;
   std::size_t outbox_count_ = 0;
   std::array<std::uint8_t, size_class::count> counts_{};
   std::array<std::uint8_t, size_class::count> refills_{};
   std::array<range, 128> outbox_{};
+  // Where in the outbox to look for a size, and where to look after that. Only hints.
+  std::array<std::uint8_t, 64> latest_{};
+  std::array<std::uint8_t, 128> earlier_{};
   std::array<std::array<address, bin_depth>, size_class::count> bins_{};
 };
 

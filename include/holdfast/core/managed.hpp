@@ -46,7 +46,9 @@ inline void advise(const driver::device& device, const void* block, std::size_t 
                    CUmem_advise advice, location where) {
   if (bytes == 0 || !has_concurrent_managed_access(device.ordinal())) return;
   const auto active = device.activate();
-  driver::api().managed_advise(reinterpret_cast<CUdeviceptr>(block), bytes, advice, where.native);
+  // A managed pool takes no advice: its preferred location is set when it is made.
+  driver::api().managed_advise.unless(
+      CUDA_ERROR_NOT_SUPPORTED, reinterpret_cast<CUdeviceptr>(block), bytes, advice, where.native);
 }
 
 }  // namespace detail

@@ -9,7 +9,6 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <span>
 #include <unordered_map>
 #include <vector>
 
@@ -22,10 +21,26 @@ struct chain_step {
   std::uint32_t step = 0;  // from 1
 };
 
+inline bool fires_early(const driver::capture& now, std::size_t edge) noexcept {
+  return now.edges != nullptr && now.edges[edge].from_port != 0;
+}
+
 /// Where in a capture a block was freed: all of its uses are these nodes or their ancestors.
 struct free_point {
   cuuint64_t capture = 0;
-  std::vector<chain_step> last_nodes;
+  CUgraphNode last_node = nullptr;
+  std::vector<CUgraphNode> other_last_nodes;
+
+  static free_point at(const driver::capture& now) {
+    if (now.width == 0) return {now.id, nullptr, {}};
+    return {now.id, now.frontier[0], {now.frontier + 1, now.frontier + now.width}};
+  }
+
+  /// Whether nothing has been captured on the stream since, which needs no look at the graph.
+  bool is(const driver::capture& now) const noexcept {
+    return capture == now.id && now.width == 1 && last_node == now.frontier[0] &&
+           other_last_nodes.empty() && !fires_early(now, 0);
+  }
 };
 
 /// The nodes that have finished whenever some point of the graph is reached.
@@ -44,21 +59,28 @@ struct history {
 
 class capture_order {
  public:
-  free_point mark(const driver::capture& now) {
+  /// Calls `use(follows)`, where `follows(point)` says whether the stream's next node will come
+  /// after a point of this capture, and makes no driver call.
+  template <class Use>
+  auto from_next_node(const driver::capture& now, const Use& use) {
     const std::lock_guard lock(mutex_);
-    free_point point{now.id, {}};
-    for (CUgraphNode node : std::span(now.frontier, now.width)) {
-      point.last_nodes.push_back(learn(node).own);
-    }
-    return point;
+    const history past = before_next(now);
+    // All ancestors have been read by now, so a node that is unknown is none of them.
+    const auto finished = [&](CUgraphNode node) {
+      const auto known = nodes_.find(node);
+      return known != nodes_.end() && past.includes(known->second.own);
+    };
+    return use([&](const free_point& point) {
+      return (point.last_node == nullptr || finished(point.last_node)) &&
+             std::all_of(point.other_last_nodes.begin(), point.other_last_nodes.end(), finished);
+    });
   }
 
-  /// What precedes the next node on the stream.
+ private:
   history before_next(const driver::capture& now) {
-    const std::lock_guard lock(mutex_);
     std::vector<CUgraphNode> parents;
     for (std::size_t i = 0; i < now.width; ++i) {
-      if (now.edges != nullptr && now.edges[i].from_port != 0) continue;  // fires early
+      if (fires_early(now, i)) continue;
       const history& parent = learn(now.frontier[i]);
       if (now.width == 1) return parent;
       parents.push_back(now.frontier[i]);
@@ -66,7 +88,6 @@ class capture_order {
     return {{}, merge(parents)};
   }
 
- private:
   // Depth first without recursion: a capture may be 10,000 nodes deep when it is first seen.
   const history& learn(CUgraphNode node) {
     if (const auto known = nodes_.find(node); known != nodes_.end()) return known->second;

@@ -54,9 +54,12 @@ class graph {
         !driver::guarded([&] { fence_launches(); })) {
       driver::guarded([&] { keeper_->outlast({{}, {context_}}); });
     }
-    if (executable_ != nullptr) driver::entries.executable_destroy.or_report(executable_);
-    if (graph_ != nullptr) driver::entries.graph_destroy.or_report(graph_);
-    if (exposed_ != nullptr) driver::entries.object_release.or_report(exposed_, 1);
+    driver::guarded([&] {
+      const relaxed_capture_scope relaxed;
+      if (executable_ != nullptr) driver::api().executable_destroy.or_report(executable_);
+      if (graph_ != nullptr) driver::api().graph_destroy.or_report(graph_);
+      if (exposed_ != nullptr) driver::api().object_release.or_report(exposed_, 1);
+    });
   }
 
   explicit operator bool() const noexcept { return graph_ != nullptr; }

@@ -17,7 +17,7 @@
 #include <holdfast/core/background.hpp>
 #include <holdfast/graph/keeper.hpp>
 #include <holdfast/graph/scratch.hpp>
-#include <holdfast/placement/free_ranges.hpp>
+#include <holdfast/placement/address_filter.hpp>
 
 namespace holdfast::detail {
 
@@ -47,10 +47,7 @@ class ledger {
       : source_(source), limbo_(waiting), reuses_scratch_(reuses_scratch) {}
 
   /// The hot paths' test: no lock, and no write. False is certain.
-  bool may_list(address block) const noexcept {
-    return listed_.load(std::memory_order_relaxed) != 0 &&
-           filter_[bucket(block)].load(std::memory_order_relaxed) != 0;
-  }
+  bool may_list(address block) const noexcept { return filter_.may_contain(block); }
 
   std::size_t graph_bytes() const noexcept { return graph_bytes_.load(); }
 
@@ -59,31 +56,24 @@ class ledger {
     account& home = account_of(reuses_scratch_ ? graph->scratch_keeper() : *graph);
     const birth born{graph.get(), capture.id, reuses_scratch_ ? &home : nullptr};
     if (reuses_scratch_) {
-      const history past = graph->order.before_next(capture);
-      scratch::match found = reuse(home, wanted, born, past);
-      if (found.begin == nowhere && extend(home, wanted, found.last_run)) {
-        found = reuse(home, wanted, born, past);
-      }
-      if (found.begin != nowhere) return found.begin;
+      if (const address block = reuse(*graph, capture, wanted, born); block != nowhere)
+        return block;
     }
     const range block{source_.acquire(wanted), wanted.size};
     release_on_failure(block, [&] { admit(block, home, born); });
     return block.begin;
   }
 
-  /// `context` is the stream's.
-  void free_in(const driver::capture& capture, range block, const driver::context& context) {
+  void free_in(stream_ref stream, const driver::capture& capture, range block) {
     const auto graph = keeper::of(capture);
-    account& own = account_of(*graph);
-    free_point when = reuses_scratch_ ? graph->order.mark(capture) : free_point{};
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     entry& listed = live_entry(block);
     if (listed.born.graph != graph.get() || listed.born.capture != capture.id) {
-      // Work from before the capture may still use the block, and no event can be recorded now.
-      listed.work.add({{}, {context}});
-      add_holder(block, own);
-    } else if (account* home = listed.born.scratch_of; home != nullptr && listed.work.empty()) {
-      home->scratch_for(block.size).add(block, std::move(when));
+      lock.unlock();
+      return free_older_block(*graph, block, driver::context::of(stream.get()));
+    }
+    if (account* home = listed.born.scratch_of; home != nullptr && listed.work.empty()) {
+      home->scratch_for(block.size).add(block, free_point::at(capture));
       home->blocks.erase(block.begin);
       graph_bytes_ += block.size;
       return erase(block.begin);
@@ -203,8 +193,6 @@ class ledger {
   static constexpr unsigned stranding_graphs_limit = 16;
   static constexpr std::size_t stranded_bytes_limit = 64 << 20;
 
-  static std::size_t bucket(address block) noexcept { return (block * 0x9e3779b97f4a7c15) >> 52; }
-
   account& account_of(keeper& graph) {
     return static_cast<account&>(graph.hold_of(this, [&] {
       auto made = std::make_unique<account>(*this);
@@ -214,19 +202,46 @@ class ledger {
     }));
   }
 
-  scratch::match reuse(account& home, const placement::request& wanted, const birth& born,
-                       const history& past) {
+  // Work from before the capture may still use the block, and no event can be recorded now.
+  void free_older_block(keeper& graph, range block, const driver::context& context) {
+    account& holder = account_of(graph);
     const std::lock_guard lock(mutex_);
-    scratch& pieces = home.scratch_for(wanted.size);
-    const auto joins = [&](address at) { return source_.joins(at); };
-    const auto found = pieces.find(wanted.size, wanted.alignment, born.capture, past, joins);
-    if (found.begin == nowhere) return found;
-    const range block{found.begin, wanted.size};
-    pieces.isolate(block);
-    admit(block, home, born);
-    pieces.remove(block);
-    graph_bytes_ -= block.size;
-    return found;
+    entry& listed = live_entry(block);
+    listed.work.add({{}, {context}});
+    add_holder(block, holder);
+    listed.freed = true;
+    graph_bytes_ += block.size;
+  }
+
+  address reuse(keeper& graph, const driver::capture& now, const placement::request& wanted,
+                const birth& born) {
+    scratch& pieces = born.scratch_of->scratch_for(wanted.size);
+    const auto take = [&](address begin) {
+      if (begin == nowhere) return begin;
+      const range block{begin, wanted.size};
+      pieces.isolate(block);
+      admit(block, *born.scratch_of, born);
+      pieces.remove(block);
+      graph_bytes_ -= block.size;
+      return begin;
+    };
+    {
+      const std::lock_guard lock(mutex_);
+      const address block = take(pieces.just_freed(wanted, now));
+      if (block != nowhere || pieces.empty()) return block;
+    }
+    range last_run;
+    const auto search = [&](const auto& follows) {
+      const std::lock_guard lock(mutex_);
+      const auto joins = [&](address at) { return source_.joins(at); };
+      const scratch::match found =
+          pieces.find(wanted.size, wanted.alignment, now.id, follows, joins);
+      last_run = found.last_run;
+      return take(found.begin);
+    };
+    const address block = graph.order.from_next_node(now, search);
+    if (block != nowhere || !extend(*born.scratch_of, wanted, last_run)) return block;
+    return graph.order.from_next_node(now, search);
   }
 
   // Ever larger temporaries, as in graphs for growing batch sizes, then cost only the largest.
@@ -272,10 +287,7 @@ class ledger {
 
   entry& live_entry(range block) {
     const auto [found, added] = entries_.try_emplace(block.begin, entry{block.size});
-    if (added) {
-      ++listed_;
-      ++filter_[bucket(block.begin)];
-    }
+    if (added) filter_.add(block.begin);
     if (found->second.freed) throw std::invalid_argument("holdfast: the block is freed already");
     if (found->second.size != block.size) {
       throw std::invalid_argument("holdfast: the size is not that of the whole block");
@@ -284,9 +296,7 @@ class ledger {
   }
 
   void erase(address block) noexcept {
-    if (entries_.erase(block) == 0) return;
-    --listed_;
-    --filter_[bucket(block)];
+    if (entries_.erase(block) != 0) filter_.remove(block);
   }
 
   void retire(address block, limbo::queue batch) noexcept {
@@ -352,8 +362,7 @@ class ledger {
   block_source& source_;
   limbo& limbo_;
   const bool reuses_scratch_;
-  std::atomic<std::size_t> listed_{0};
-  std::array<std::atomic<std::uint32_t>, 4096> filter_{};
+  placement::address_filter filter_;
 
   mutable std::mutex mutex_;
   std::unordered_map<address, entry> entries_;

@@ -30,10 +30,18 @@ class scratch {
     cursor_ = freed.begin;
   }
 
+  /// The piece that was freed last, if it fits exactly and nothing has been captured since.
+  address just_freed(const placement::request& wanted, const driver::capture& now) const noexcept {
+    const auto last = pieces_.find(cursor_);
+    const bool suits = last != pieces_.end() && last->second.size == wanted.size &&
+                       cursor_ % wanted.alignment == 0 && last->second.when.is(now);
+    return suits ? cursor_ : placement::nowhere;
+  }
+
   /// Prefers the smallest single piece, then the first run of pieces. `joins(at)` says whether a
   /// block may span `at`.
-  template <class Joins>
-  match find(std::size_t size, std::size_t alignment, cuuint64_t capture, const history& past,
+  template <class Follows, class Joins>
+  match find(std::size_t size, std::size_t alignment, cuuint64_t capture, const Follows& follows,
              const Joins& joins) {
     match found;
     std::size_t best_size = ~std::size_t{0};
@@ -42,7 +50,10 @@ class scratch {
     for (std::size_t seen = 0; seen < window && seen < pieces_.size(); ++seen, ++at) {
       if (at == pieces_.end()) at = pieces_.begin();
       absorb_earlier_captures(at, capture, joins);
-      if (!usable(at->second.when, capture, past)) continue;
+      // Pieces of another capture are here because the two graphs never overlap. They pass only to
+      // later captures: one that came back would have lost its place in its first graph.
+      const free_point& when = at->second.when;
+      if (when.capture == capture ? !follows(when) : when.capture > capture) continue;
       const range here{at->first, at->second.size};
       if (const address begin = placement::fit(here, size, alignment);
           begin != placement::nowhere && here.size < best_size) {
@@ -90,16 +101,6 @@ class scratch {
     return at;
   }
 
-  // Pieces of another capture are here because the two graphs never overlap. They pass only to
-  // later captures: one that came back would have lost its place among its first graph's nodes.
-  static bool usable(const free_point& when, cuuint64_t capture, const history& past) noexcept {
-    if (when.capture != capture) return when.capture < capture;
-    for (const chain_step node : when.last_nodes) {
-      if (!past.includes(node)) return false;
-    }
-    return true;
-  }
-
   template <class Joins>
   void absorb_earlier_captures(iterator at, cuuint64_t capture, const Joins& joins) {
     if (at->second.when.capture >= capture) return;
@@ -107,7 +108,7 @@ class scratch {
          next != pieces_.end() && next->second.when.capture < capture &&
          next->first == at->first + at->second.size && joins(next->first);
          next = pieces_.erase(next)) {
-      at->second = {at->second.size + next->second.size, {capture, {}}};
+      at->second = {at->second.size + next->second.size, {capture, nullptr, {}}};
     }
   }
 

@@ -1,10 +1,13 @@
-// The free ranges of an address space: best fit and merging in constant time. No CUDA, no locks.
+// A set of free ranges: best fit and merging in constant time. No CUDA, no locks.
+//
+// GPU memory cannot hold boundary tags, so ranges are hashed by both of their ends instead. Live
+// blocks need no record at all, since a free gives the size.
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <span>
 #include <vector>
 
@@ -12,377 +15,288 @@
 
 namespace holdfast::placement {
 
-/// Who may use a free range. Neighbours merge only if they have the same owner.
-using owner = std::uint16_t;
-inline constexpr owner everyone = 0;
-
-/// The owners whose ranges a request may use, in order of preference. `everyone` ends the list.
-struct rights {
-  std::array<owner, 3> owners{};
-
-  bool cover(owner who) const noexcept {
-    return who == everyone || who == owners[0] || who == owners[1];
-  }
-};
-
-/// Small blocks are kept apart, so that they do not split the holes that large ones need.
-enum class zone : std::uint8_t { small, large };
-inline constexpr std::size_t largest_small_block = 64 << 10;
-
-constexpr zone zone_of(std::size_t size) noexcept {
-  return size <= largest_small_block ? zone::small : zone::large;
-}
-
-struct request {
-  std::size_t size = 0;
-  std::size_t alignment = unit;
-  placement::zone zone = zone_of(size);
-};
-
-/// An operation that throws `std::bad_alloc` has changed nothing.
+/// An operation that throws `std::bad_alloc` has changed nothing. `joins(at)` says whether a block
+/// may span the address; it is asked only where two ranges meet.
 class free_ranges {
  public:
-  free_ranges() : nodes_(1) { add_owner(everyone); }
+  free_ranges() : nodes_(1) { grow(8); }
 
-  void add_owner(owner who) {
-    if (shelves_.size() <= who) shelves_.resize(who + std::size_t{1});
-    if (!shelves_[who]) shelves_[who] = std::make_unique<shelf>();
-  }
+  std::size_t bytes() const noexcept { return bytes_; }
+  std::size_t count() const noexcept { return nodes_.size() - 1 - spare_count_; }
 
-  /// After this, `operations` calls that give, take or add a wall cannot throw.
+  /// After this, that many calls that give, take or cut cannot throw.
   void reserve(std::size_t operations) {
-    seams_.reserve(2 * operations);
     if (spare_count_ < operations) [[unlikely]] {
-      add_spare_nodes(operations);
+      grow(operations);
     }
   }
 
-  std::size_t bytes(owner who) const noexcept { return shelves_[who]->bytes; }
-
-  void give(range freed, zone where, owner who = everyone) {
+  template <class Joins>
+  void give(range freed, zone where, const Joins& joins) {
     reserve(1);
-    merge(freed, where, who);
+    node_id left = find(last, freed.begin);
+    node_id right = find(first, freed.end());
+    if (left != no_node && !joins(freed.begin)) left = no_node;
+    if (right != no_node && !joins(freed.end())) right = no_node;
+    // A block may have been borrowed from the other zone. Its neighbour knows the true one.
+    if (left != no_node) {
+      const address end = right != no_node ? nodes_[right].at[last] : freed.end();
+      if (right != no_node) destroy(right);
+      move(left, last, end);
+    } else if (right != no_node) {
+      move(right, first, freed.begin);
+    } else {
+      create(freed, where);
+    }
   }
 
-  /// Gives blocks of any size. Those that follow each other in memory cost one merge together.
-  void give(std::span<const range> blocks, owner who) {
+  /// Blocks that follow each other in the list and in memory cost one merge together.
+  template <class Joins>
+  void give(std::span<const range> blocks, const Joins& joins) {
     reserve(blocks.size());
     for (std::size_t i = 0; i < blocks.size();) {
       const zone where = zone_of(blocks[i].size);
       range run = blocks[i];
       for (++i; i < blocks.size(); ++i) {
-        if (blocks[i].begin == run.end() && !is_wall(run.end())) {
+        if (blocks[i].begin == run.end() && joins(run.end())) {
           run.size += blocks[i].size;
-        } else if (blocks[i].end() == run.begin && !is_wall(run.begin)) {
+        } else if (blocks[i].end() == run.begin && joins(run.begin)) {
           run = {blocks[i].begin, blocks[i].size + run.size};
         } else {
           break;
         }
       }
-      merge(run, where, who);
+      give(run, where, joins);
     }
   }
 
-  /// The best fit within a single range, or `nowhere`.
-  address take(const request& wanted, const rights& usable = {}) {
-    for (const owner who : usable.owners) {
-      if (const node_id found = best_fit(shelves_[who]->index(wanted.zone), wanted)) {
-        const address begin = round_up(nodes_[found].span.begin, wanted.alignment);
-        reserve(1);
-        carve(found, {begin, wanted.size});
-        return begin;
-      }
-      if (who == everyone) break;
-    }
-    return nowhere;
+  template <class Joins>
+  void give_all_to(free_ranges& other, const Joins& joins) {
+    other.reserve(count());
+    remove_all([&](range each, zone where) { other.give(each, where, joins); });
   }
 
-  /// A fit that may span neighbours of different owners. Starts from each owner's `effort` largest
-  /// ranges.
-  address take_across(const request& wanted, const rights& usable, std::size_t effort) {
-    for (const owner who : usable.owners) {
-      range found{};
-      std::size_t tries = effort;
-      visit(shelves_[who]->index(wanted.zone), [&](node_id id) {
-        found = run_at(nodes_[id].span.begin, usable);
-        return fit(found, wanted.size, wanted.alignment) == nowhere && --tries > 0;
-      });
-      if (const address begin = take_from(found, wanted); begin != nowhere) return begin;
-      if (who == everyone) break;
-    }
-    return nowhere;
+  void clear() noexcept {
+    remove_all([](range, zone) {});
   }
 
-  /// Takes from the start of a run that `run_at` or its kin just returned, or gives `nowhere`.
-  address take_from(range run, const request& wanted) {
-    const address begin = fit(run, wanted.size, wanted.alignment);
-    if (begin != nowhere) cut(run, {begin, wanted.size});
+  /// The best fit, or `nowhere`.
+  address take(const request& wanted) {
+    const node_id found = best_fit(wanted);
+    if (found == no_node) return nowhere;
+    const address begin = round_up(nodes_[found].at[first], wanted.alignment);
+    carve(found, {begin, wanted.size});
     return begin;
   }
 
-  /// Removes `part` from a run of free ranges.
-  void cut(range run, range part) {
-    reserve(1);
-    for (address at = run.begin; at < part.end();) {
-      const node_id id = seams_.find(at).right;
-      const range span = nodes_[id].span;
-      at = span.end();
-      if (at <= part.begin) continue;
-      const address begin = span.begin > part.begin ? span.begin : part.begin;
-      carve(id, {begin, (at < part.end() ? at : part.end()) - begin});
-    }
-  }
+  /// Removes `part` from the range that begins at `begin`.
+  void cut(address begin, range part) { carve(find(first, begin), part); }
 
-  /// How many usable free bytes end at `at`, up to the nearest wall.
-  std::size_t free_before(address at, const rights& usable) const noexcept {
-    return reach(at, &seam::left, usable);
-  }
+  /// The size of the range that begins or ends there, or 0.
+  std::size_t beginning_at(address at) const noexcept { return nodes_[find(first, at)].size(); }
+  std::size_t ending_at(address at) const noexcept { return nodes_[find(last, at)].size(); }
 
-  /// How many usable free bytes begin at `at`, up to the nearest wall.
-  std::size_t free_after(address at, const rights& usable) const noexcept {
-    return reach(at, &seam::right, usable);
-  }
-
-  /// The usable free ranges around the one that begins at `at`.
-  range run_at(address at, const rights& usable) const noexcept {
-    const std::size_t before = is_wall(at) ? 0 : free_before(at, usable);
-    return {at - before, before + free_after(at, usable)};
-  }
-
-  /// Hands all of an owner's ranges to everyone.
-  void disown(owner who) noexcept {
-    for (const zone where : {zone::small, zone::large}) {
-      const size_index& index = shelves_[who]->index(where);
-      for (unsigned band = 0; (band = index.first_from(band)) != size_index::no_band;) {
-        const range span = nodes_[index.head(band)].span;
-        destroy(index.head(band));
-        merge(span, where, everyone);
+  /// From the largest band down, while `visitor` returns true.
+  template <class Visitor>
+  void visit(zone where, const Visitor& visitor) const {
+    const size_index& index = index_of(where);
+    for (unsigned band = no_band; (band = index.last_below(band)) != no_band;) {
+      for (node_id id = index.head(band); id != no_node; id = nodes_[id].next) {
+        if (!visitor(nodes_[id].span())) return;
       }
     }
   }
 
-  std::vector<range> list(owner who) const {
+  std::vector<range> list() const {
     std::vector<range> found;
-    for (const size_index& index : shelves_[who]->zones) {
-      visit(index, [&](node_id id) {
-        found.push_back(nodes_[id].span);
+    found.reserve(count());
+    for (const zone where : {zone::small, zone::large}) {
+      visit(where, [&](range each) {
+        found.push_back(each);
         return true;
       });
     }
     return found;
   }
 
-  /// No free range may span `at` yet.
-  void add_wall(address at) {
-    reserve(1);
-    seams_.open(at).key |= seam::wall_bit;
-    ++walls_;
-  }
-
-  void remove_wall(address at) noexcept {
-    if (!is_wall(at)) return;
-    seam& wall = seams_.open(at);
-    wall.key &= ~seam::wall_bit;
-    seams_.tidy(wall);
-    --walls_;
-  }
-
-  bool is_wall(address at) const noexcept { return walls_ != 0 && seams_.find(at).is_wall(); }
-
-  /// Whether the lists, seams and counts agree, and all that should have merged has.
-  bool validate() const {
-    std::size_t ranges = 0;
-    std::size_t seams = walls_;
-    bool valid = true;
-    for (std::size_t who = 0; who < shelves_.size(); ++who) {
-      if (!shelves_[who]) continue;
-      std::size_t total = 0;
-      for (const size_index& index : shelves_[who]->zones) {
-        visit(index, [&](node_id id) {
-          const node& n = nodes_[id];
-          const seam& first = seams_.find(n.span.begin);
-          const seam& last = seams_.find(n.span.end());
-          valid = valid && n.who == who && n.span.size != 0 && first.right == id &&
-                  last.left == id && neighbour(last, &seam::right, n.who) == no_node &&
-                  n.band == size_index::band_of(n.span.size) &&
-                  (n.previous != no_node ? nodes_[n.previous].next : index.head(n.band)) == id;
-          seams +=
-              (first.is_wall() ? 0U : 1U) + (last.is_wall() || last.right != no_node ? 0U : 1U);
-          total += n.span.size;
-          ++ranges;
-          return true;
-        });
+  /// Whether the lists, hash chains and counts agree, and all that should have merged has.
+  template <class Joins>
+  bool validate(const Joins& joins) const {
+    const std::vector<range> all = list();
+    std::size_t total = 0;
+    for (const range each : all) {
+      const node_id id = find(first, each.begin);
+      const node& n = nodes_[id];
+      const node_id before =
+          n.previous != no_node ? nodes_[n.previous].next : index_of(n.where).head(n.band);
+      if (id == no_node || id != before || id != find(last, each.end()) || each.size == 0 ||
+          n.band != size_index::band_of(each.size) ||
+          (beginning_at(each.end()) != 0 && joins(each.end()))) {
+        return false;
       }
-      valid = valid && total == shelves_[who]->bytes;
+      total += each.size;
     }
-    return valid && seams == seams_.size() && ranges + spare_count_ + 1 == nodes_.size();
+    return total == bytes_ && all.size() == count();
   }
 
  private:
+  enum side : unsigned { first, last };
+  static constexpr unsigned no_band = size_index::no_band;
+
   struct node {
-    range span;
-    node_id previous = no_node;
+    std::array<address, 2> at{};     // by side
+    std::array<node_id, 2> chain{};  // by side: the next in the same hash bucket
+    node_id previous = no_node;      // in the same band
     node_id next = no_node;
     unsigned band = 0;
-    owner who = everyone;
     zone where = zone::small;
+
+    std::size_t size() const noexcept { return at[last] - at[first]; }
+    range span() const noexcept { return {at[first], size()}; }
   };
 
-  struct shelf {
-    std::size_t bytes = 0;
-    std::array<size_index, 2> zones;
+  /// `?:` without a branch, for conditions that no predictor can learn.
+  template <class Word>
+  static Word pick(bool condition, Word if_so, Word if_not) noexcept {
+    return if_not ^ ((if_so ^ if_not) & -Word{condition});
+  }
 
-    size_index& index(zone where) noexcept { return zones[static_cast<std::size_t>(where)]; }
-  };
+  const size_index& index_of(zone where) const noexcept {
+    return zones_[static_cast<std::size_t>(where)];
+  }
+  size_index& index_of(zone where) noexcept { return zones_[static_cast<std::size_t>(where)]; }
 
-  // Looking at a few ranges of a band, not just one, brings good fit close to best fit.
-  static constexpr int candidates_per_band = 4;
-
-  node_id best_fit(const size_index& index, const request& wanted) const noexcept {
-    unsigned band = index.first_from(size_index::band_of(wanted.size));
-    while (band != size_index::no_band) {
-      node_id best = no_node;
-      node_id id = index.head(band);
-      for (int seen = 0; id != no_node && seen < candidates_per_band; ++seen) {
-        const range span = nodes_[id].span;
-        if (fit(span, wanted.size, wanted.alignment) != nowhere &&
-            (best == no_node || span.size < nodes_[best].span.size)) {
-          best = id;
-        }
-        id = nodes_[id].next;
-      }
-      if (best != no_node) return best;
-      band = index.first_from(band + 1);
+  // Only the head of a band is tried, which costs at most a band's width, 3%, against best fit.
+  node_id best_fit(const request& wanted) const noexcept {
+    const size_index& index = index_of(wanted.zone);
+    for (unsigned band = size_index::band_of(wanted.size);
+         (band = index.first_from(band)) != no_band; ++band) {
+      const node_id id = index.head(band);
+      if (fit(nodes_[id].span(), wanted.size, wanted.alignment) != nowhere) return id;
     }
     return no_node;
   }
 
-  /// From the largest band down, while `visitor` returns true.
-  template <class Visitor>
-  void visit(const size_index& index, const Visitor& visitor) const {
-    for (unsigned band = size_index::no_band;
-         (band = index.last_below(band)) != size_index::no_band;) {
-      for (node_id id = index.head(band); id != no_node; id = nodes_[id].next) {
-        if (!visitor(id)) return;
+  void carve(node_id id, range part) {
+    const range whole = nodes_[id].span();
+    if (part.begin == whole.begin) [[likely]] {
+      return part.size == whole.size ? destroy(id) : move(id, first, part.end());
+    }
+    reserve(1);
+    move(id, last, part.begin);
+    if (part.end() != whole.end()) create({part.end(), whole.end() - part.end()}, nodes_[id].where);
+  }
+
+  template <class Sink>
+  void remove_all(const Sink& sink) {
+    for (const zone where : {zone::small, zone::large}) {
+      for (unsigned band = 0; (band = index_of(where).first_from(band)) != no_band;) {
+        const node_id id = index_of(where).head(band);
+        sink(nodes_[id].span(), where);
+        destroy(id);
       }
     }
   }
 
-  node_id neighbour(const seam& at, node_id seam::* side, owner who) const noexcept {
-    return !at.is_wall() && nodes_[at.*side].who == who ? at.*side : no_node;
-  }
-
-  std::size_t reach(address at, node_id seam::* side, const rights& usable) const noexcept {
-    std::size_t total = 0;
-    for (node_id id = seams_.find(at).*side; id != no_node && usable.cover(nodes_[id].who);) {
-      const range span = nodes_[id].span;
-      const seam& far = seams_.find(side == &seam::left ? span.begin : span.end());
-      total += span.size;
-      id = far.is_wall() ? no_node : far.*side;
-    }
-    return total;
-  }
-
-  void merge(range freed, zone where, owner who) noexcept {
-    const node_id left = neighbour(seams_.find(freed.begin), &seam::left, who);
-    const node_id right = neighbour(seams_.find(freed.end()), &seam::right, who);
-    if (left == no_node && right == no_node) return create(freed, where, who);
-
-    // A block may have been borrowed from the other zone; its neighbour knows the true one.
-    const node_id kept = left != no_node ? left : right;
-    const address begin = left != no_node ? nodes_[left].span.begin : freed.begin;
-    const address end = right != no_node ? nodes_[right].span.end() : freed.end();
-    if (left != no_node && right != no_node) destroy(right);
-    resize(kept, {begin, end - begin});
-  }
-
-  void carve(node_id id, range part) noexcept {
-    const node whole = nodes_[id];
-    const range before{whole.span.begin, part.begin - whole.span.begin};
-    const range after{part.end(), whole.span.end() - part.end()};
-    if (before.size == 0) return after.size == 0 ? destroy(id) : resize(id, after);
-    resize(id, before);
-    if (after.size != 0) create(after, whole.where, whole.who);
-  }
-
-  void create(range span, zone where, owner who) noexcept {
+  void create(range span, zone where) noexcept {
     const node_id id = spare_;
     spare_ = nodes_[id].next;
     --spare_count_;
-    nodes_[id] = {.span = span, .who = who, .where = where};
-    seams_.open(span.begin).right = id;
-    seams_.open(span.end()).left = id;
+    nodes_[id].at = {span.begin, span.end()};
+    nodes_[id].where = where;
+    hash(id, first);
+    hash(id, last);
     link(id);
   }
 
   void destroy(node_id id) noexcept {
     unlink(id);
-    clear(nodes_[id].span.begin, &seam::right);
-    clear(nodes_[id].span.end(), &seam::left);
+    unhash(id, first);
+    unhash(id, last);
     retire(id);
   }
 
-  void resize(node_id id, range span) noexcept {
-    const range old = nodes_[id].span;
+  void move(node_id id, side which, address to) noexcept {
     unlink(id);
-    if (span.begin != old.begin) {
-      clear(old.begin, &seam::right);
-      seams_.open(span.begin).right = id;
-    }
-    if (span.end() != old.end()) {
-      clear(old.end(), &seam::left);
-      seams_.open(span.end()).left = id;
-    }
-    nodes_[id].span = span;
+    unhash(id, which);
+    nodes_[id].at[which] = to;
+    hash(id, which);
     link(id);
   }
 
-  void clear(address at, node_id seam::* side) noexcept {
-    seam& entry = seams_.open(at);
-    entry.*side = no_node;
-    seams_.tidy(entry);
+  std::size_t bucket(side which, address at) const noexcept {
+    return 2 * ((at * 0x9e3779b97f4a7c15) >> hash_shift_) + which;
+  }
+
+  node_id find(side which, address at) const noexcept {
+    node_id id = buckets_[bucket(which, at)];
+    while (pick(id != no_node, nodes_[id].at[which] ^ at, address{0}) != 0)
+      id = nodes_[id].chain[which];
+    return id;
+  }
+
+  void hash(node_id id, side which) noexcept {
+    node_id& head = buckets_[bucket(which, nodes_[id].at[which])];
+    nodes_[id].chain[which] = head;
+    head = id;
+  }
+
+  void unhash(node_id id, side which) noexcept {
+    node_id* link = &buckets_[bucket(which, nodes_[id].at[which])];
+    while (*link != id) link = &nodes_[*link].chain[which];
+    *link = nodes_[id].chain[which];
   }
 
   void link(node_id id) noexcept {
     node& n = nodes_[id];
-    size_index& index = shelves_[n.who]->index(n.where);
-    shelves_[n.who]->bytes += n.span.size;
-    n.band = size_index::band_of(n.span.size);
+    bytes_ += n.size();
+    n.band = size_index::band_of(n.size());
     n.previous = no_node;
-    n.next = index.head(n.band);
+    n.next = index_of(n.where).push(n.band, id);
     nodes_[n.next].previous = id;
-    index.set_head(n.band, id);
   }
 
   void unlink(node_id id) noexcept {
     const node& n = nodes_[id];
-    shelves_[n.who]->bytes -= n.span.size;
+    size_index& index = index_of(n.where);
+    bytes_ -= n.size();
     nodes_[n.next].previous = n.previous;
-    if (n.previous != no_node) {
-      nodes_[n.previous].next = n.next;
-    } else {
-      shelves_[n.who]->index(n.where).set_head(n.band, n.next);
-    }
+    nodes_[n.previous].next = n.next;
+    index.set_head(n.band, pick(n.previous == no_node, n.next, index.head(n.band)));
   }
 
   void retire(node_id id) noexcept {
+    nodes_[id].at = {};
     nodes_[id].next = spare_;
     spare_ = id;
     ++spare_count_;
   }
 
-  [[gnu::noinline]] void add_spare_nodes(std::size_t count) {
+  // Buckets outnumber nodes, so that a chain is nearly always empty or one long.
+  [[gnu::noinline]] void grow(std::size_t extra) {
     const std::size_t old = nodes_.size();
-    nodes_.resize(old + old / 2 + count);
-    for (std::size_t id = nodes_.size(); id-- > old;) retire(static_cast<node_id>(id));
+    const std::size_t size = std::bit_ceil(old + extra);
+    std::vector<node_id> buckets(2 * 8 * size);
+    nodes_.resize(size);
+    buckets_.swap(buckets);
+    hash_shift_ = std::countl_zero(8 * size - 1);
+    for (auto id = static_cast<node_id>(size); --id != no_node;) {
+      if (id >= old) {
+        retire(id);
+      } else if (nodes_[id].size() != 0) {
+        hash(id, first);
+        hash(id, last);
+      }
+    }
   }
 
-  std::vector<node> nodes_;  // node 0 is `no_node`: it absorbs the writes past a list's end
+  std::vector<node> nodes_;  // node 0 is `no_node`: it absorbs the writes past a list's ends
+  std::vector<node_id> buckets_;
+  int hash_shift_ = 0;
   node_id spare_ = no_node;
   std::size_t spare_count_ = 0;
-  std::size_t walls_ = 0;
-  seam_table seams_;
-  std::vector<std::unique_ptr<shelf>> shelves_;
+  std::size_t bytes_ = 0;
+  std::array<size_index, 2> zones_;
 };
 
 }  // namespace holdfast::placement

@@ -20,6 +20,20 @@ struct range {
   bool operator==(const range&) const = default;
 };
 
+/// Small blocks are kept apart, so that they do not split the holes that large ones need.
+enum class zone : std::uint8_t { small, large };
+inline constexpr std::size_t largest_small_block = 64 << 10;
+
+constexpr zone zone_of(std::size_t size) noexcept {
+  return size <= largest_small_block ? zone::small : zone::large;
+}
+
+struct request {
+  std::size_t size = 0;
+  std::size_t alignment = unit;
+  placement::zone zone = zone_of(size);
+};
+
 constexpr std::size_t round_down(std::size_t value, std::size_t power_of_two) noexcept {
   return value & ~(power_of_two - 1);
 }

@@ -5,10 +5,14 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
-#include <holdfast/placement/seam_table.hpp>
+#include <holdfast/placement/range.hpp>
 
 namespace holdfast::placement {
+
+using node_id = std::uint32_t;
+inline constexpr node_id no_node = 0;
 
 class size_index {
  public:
@@ -26,11 +30,16 @@ class size_index {
 
   void set_head(unsigned band, node_id node) noexcept {
     const unsigned level = band / bands_per_level;
-    const std::uint32_t bit = std::uint32_t{1} << (band % bands_per_level);
     heads_[band] = node;
-    bands_[level] = node != no_node ? bands_[level] | bit : bands_[level] & ~bit;
-    const std::uint64_t level_bit = std::uint64_t{1} << level;
-    levels_ = bands_[level] != 0 ? levels_ | level_bit : levels_ & ~level_bit;
+    set_bit(bands_[level], band % bands_per_level, node != no_node);
+    set_bit(levels_, level, bands_[level] != 0);
+  }
+
+  /// Returns the previous head.
+  node_id push(unsigned band, node_id node) noexcept {
+    bands_[band / bands_per_level] |= std::uint32_t{1} << (band % bands_per_level);
+    levels_ |= std::uint64_t{1} << (band / bands_per_level);
+    return std::exchange(heads_[band], node);
   }
 
   /// The first non-empty band from `band` upwards, or `no_band`.
@@ -60,6 +69,10 @@ class size_index {
   }
 
  private:
+  template <class Word>
+  static void set_bit(Word& word, unsigned bit, bool value) noexcept {
+    word = (word & ~(Word{1} << bit)) | (Word{value} << bit);
+  }
   std::uint64_t levels_ = 0;
   std::array<std::uint32_t, levels + 1> bands_{};  // the extra level makes `no_band` a valid start
   std::array<node_id, no_band> heads_{};

@@ -142,7 +142,7 @@ class resource_state : public block_source {
   }
 
   virtual void free_captured(stream_ref stream, const driver::capture& capture, range block) {
-    ledger_.free_in(capture, block, driver::context::of(stream.get()));
+    ledger_.free_in(stream, capture, block);
   }
 
   address acquire(const placement::request& wanted) override { return obtain({}, wanted); }

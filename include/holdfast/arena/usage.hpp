@@ -1,0 +1,68 @@
+// Counts an arena's used bytes and their peak without a shared counter on the hot path.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+
+#include <holdfast/graph/limbo.hpp>
+
+namespace holdfast::detail {
+
+/// What one stream has allocated and freed since it last reported.
+struct usage_drift {
+  std::ptrdiff_t net = 0;
+  std::ptrdiff_t highest = 0;
+
+  void allocated(std::size_t bytes) noexcept {
+    net += static_cast<std::ptrdiff_t>(bytes);
+    highest = std::max(highest, net);
+  }
+  void freed(std::size_t bytes) noexcept { net -= static_cast<std::ptrdiff_t>(bytes); }
+  bool exceeds(std::size_t bytes) const noexcept {
+    return static_cast<std::size_t>(net < 0 ? -net : net) > bytes;
+  }
+};
+
+/// With one stream the peak is exact. With more, it is off by at most the others' drift.
+/// Whatever enters or leaves limbo counts as allocated or freed then, and is subtracted here.
+class alignas(64) usage {
+ public:
+  explicit usage(const limbo& waiting) noexcept : limbo_(waiting) {}
+
+  void report(usage_drift& drift) noexcept {
+    const std::ptrdiff_t before = total_.fetch_add(drift.net, std::memory_order_relaxed);
+    const std::size_t reached = less_limbo(before + drift.highest);
+    std::size_t known = peak();
+    while (reached > known &&
+           !peak_.compare_exchange_weak(known, reached, std::memory_order_relaxed)) {
+    }
+    drift = {};
+  }
+
+  void allocated(std::size_t bytes) noexcept {
+    usage_drift once;
+    once.allocated(bytes);
+    report(once);
+  }
+
+  void freed(std::size_t bytes) noexcept {
+    total_.fetch_sub(static_cast<std::ptrdiff_t>(bytes), std::memory_order_relaxed);
+  }
+
+  std::size_t used() const noexcept { return less_limbo(total_.load(std::memory_order_relaxed)); }
+  std::size_t peak() const noexcept { return peak_.load(std::memory_order_relaxed); }
+  void reset_peak() noexcept { peak_ = 0; }
+
+ private:
+  std::size_t less_limbo(std::ptrdiff_t bytes) const noexcept {
+    bytes -= static_cast<std::ptrdiff_t>(limbo_.bytes());
+    return bytes > 0 ? static_cast<std::size_t>(bytes) : 0;
+  }
+
+  const limbo& limbo_;
+  std::atomic<std::ptrdiff_t> total_{0};
+  std::atomic<std::size_t> peak_{0};
+};
+
+}  // namespace holdfast::detail

@@ -1,0 +1,102 @@
+// Several sets of free ranges seen as one, for the fits that span their borders.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <span>
+
+#include <holdfast/placement/free_ranges.hpp>
+
+namespace holdfast::placement {
+
+template <class Joins>
+class free_space {
+ public:
+  /// In order of preference. Null ones are left out.
+  free_space(const std::array<free_ranges*, 3>& sets, const Joins& joins) noexcept : joins_(joins) {
+    for (free_ranges* set : sets) {
+      if (set != nullptr) sets_[count_++] = set;
+    }
+  }
+
+  /// After this, that many calls that take, and as many gives to each set, cannot throw.
+  void reserve(std::size_t operations) const {
+    for (free_ranges* set : sets()) set->reserve(2 * operations);
+  }
+
+  /// The best fit in a single range, or else a fit in a run of ranges. Runs are tried around the
+  /// `effort` largest ranges of each set.
+  address take(const request& wanted, std::size_t effort) const {
+    for (free_ranges* set : sets()) {
+      if (const address begin = set->take(wanted); begin != nowhere) return begin;
+    }
+    for (const free_ranges* set : sets()) {
+      range run{};
+      std::size_t tries = effort;
+      set->visit(wanted.zone, [&](range each) {
+        run = run_around(each);
+        return fit(run, wanted.size, wanted.alignment) == nowhere && --tries > 0;
+      });
+      if (const address begin = take_from(run, wanted); begin != nowhere) return begin;
+    }
+    return nowhere;
+  }
+
+  /// Takes from the start of a run of free ranges, or gives `nowhere`.
+  address take_from(range run, const request& wanted) const {
+    const range block{fit(run, wanted.size, wanted.alignment), wanted.size};
+    if (block.begin == nowhere) return nowhere;
+    for (free_ranges* set : sets()) set->reserve(1);
+    for (address at = run.begin; at < block.end();) {
+      for (free_ranges* set : sets()) {
+        const range each{at, set->beginning_at(at)};
+        const address from = std::max(each.begin, block.begin);
+        const address to = std::min(each.end(), block.end());
+        if (from < to) set->cut(each.begin, {from, to - from});
+        at = each.end();
+      }
+    }
+    return block.begin;
+  }
+
+  /// `middle` and the free ranges that adjoin it.
+  range run_around(range middle) const noexcept {
+    const std::size_t before = free_before(middle.begin);
+    return {middle.begin - before, before + middle.size + free_after(middle.end())};
+  }
+
+  /// How many free bytes a block could span on that side of `at`, and across it.
+  std::size_t free_before(address at) const noexcept {
+    return reach([&](const free_ranges& set, std::size_t far) {
+      const std::size_t size = set.ending_at(at - far);
+      return size != 0 && joins_(at - far) ? size : 0;
+    });
+  }
+
+  std::size_t free_after(address at) const noexcept {
+    return reach([&](const free_ranges& set, std::size_t far) {
+      const std::size_t size = set.beginning_at(at + far);
+      return size != 0 && joins_(at + far) ? size : 0;
+    });
+  }
+
+ private:
+  std::span<free_ranges* const> sets() const noexcept { return {sets_.data(), count_}; }
+
+  template <class Next>
+  std::size_t reach(const Next& next) const noexcept {
+    std::size_t total = 0;
+    for (std::size_t before = nowhere; total != before;) {
+      before = total;
+      for (const free_ranges* set : sets()) total += next(*set, total);
+    }
+    return total;
+  }
+
+  std::array<free_ranges*, 3> sets_{};
+  std::size_t count_ = 0;
+  const Joins& joins_;
+};
+
+}  // namespace holdfast::placement
