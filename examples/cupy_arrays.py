@@ -1,0 +1,16 @@
+"""Puts CuPy on an arena of at most 256 MiB."""
+
+import cupy
+
+import holdfast
+
+holdfast.set_default(holdfast.Resource(limit=256 << 20))
+holdfast.cupy.install()
+
+numbers = cupy.arange(1_000_000)
+print(f"sum {numbers.sum()}; {holdfast.cupy.stats()}")
+
+try:
+    cupy.empty(1 << 30)
+except cupy.cuda.memory.OutOfMemoryError as failure:
+    print(failure.__cause__)

@@ -1,0 +1,111 @@
+/* The C ABI of libholdfast. It needs no CUDA header, and every function is thread-safe. */
+#ifndef HOLDFAST_HOLDFAST_H
+#define HOLDFAST_HOLDFAST_H
+
+/* NOLINTBEGIN(modernize-*): this is C */
+#include <stddef.h>
+
+#define HOLDFAST_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum holdfast_status {
+  HOLDFAST_OK = 0,
+  HOLDFAST_OUT_OF_MEMORY = 1,
+  HOLDFAST_INVALID_ARGUMENT = 2,
+  HOLDFAST_DRIVER_ERROR = 3,
+  HOLDFAST_IN_USE = 4,
+  HOLDFAST_OTHER_ERROR = 5
+} holdfast_status;
+
+/* Describes this thread's latest failure. The text lasts until its next one. */
+HOLDFAST_API const char* holdfast_last_error(void);
+/* That failure's CUresult, or 0 if it was not a HOLDFAST_DRIVER_ERROR. */
+HOLDFAST_API int holdfast_last_driver_error(void);
+
+/* Hears of failures in the functions that return nothing. It runs on any thread and must not call
+ * CUDA or holdfast. `message` has no terminating zero. Null stands for printing to stderr. */
+typedef void (*holdfast_diagnostic_handler)(int is_error, const char* message, size_t length);
+HOLDFAST_API void holdfast_set_diagnostic_handler(holdfast_diagnostic_handler handler);
+
+/* Resources */
+
+typedef struct holdfast_resource holdfast_resource;
+
+enum { HOLDFAST_DEVICE = 0, HOLDFAST_PINNED = 1, HOLDFAST_MANAGED = 2 };
+enum { HOLDFAST_ARENA = 0, HOLDFAST_POOL = 1, HOLDFAST_CLASSIC_ARENA = 2 };
+enum { HOLDFAST_CURRENT_DEVICE = -1 };
+
+/* All zeros ask for a device arena on device 0. */
+typedef struct holdfast_options {
+  int memory;          /* HOLDFAST_DEVICE, HOLDFAST_PINNED or HOLDFAST_MANAGED */
+  int strategy;        /* HOLDFAST_ARENA, HOLDFAST_POOL or HOLDFAST_CLASSIC_ARENA */
+  int device;          /* an ordinal, or HOLDFAST_CURRENT_DEVICE */
+  size_t limit;        /* in bytes; 0 for none */
+  size_t initial_size; /* bytes to reserve at once */
+} holdfast_options;
+
+/* Null options ask for a device arena on the current device. */
+HOLDFAST_API holdfast_status holdfast_create(const holdfast_options* options,
+                                             holdfast_resource** resource);
+/* Does nothing for null, or for a resource that is or has been a default. */
+HOLDFAST_API void holdfast_destroy(holdfast_resource* resource);
+
+/* The device's default, which is a device arena until it is replaced. The pointer stays valid for
+ * the rest of the process. */
+HOLDFAST_API holdfast_status holdfast_default(int device, holdfast_resource** resource);
+/* Makes a resource the default of its device, and trims the one before. HOLDFAST_IN_USE if that
+ * one has live blocks, which would be freed to the wrong resource, or serves PyTorch or CuPy. */
+HOLDFAST_API holdfast_status holdfast_set_default(holdfast_resource* resource);
+
+/* Blocks */
+
+/* A CUstream or cudaStream_t. Null is the legacy stream, however the caller was compiled. */
+typedef struct CUstream_st* holdfast_stream;
+
+/* An alignment of 0 stands for 256. `*block` is null after a failure, and for zero bytes. */
+HOLDFAST_API holdfast_status holdfast_allocate(holdfast_resource* resource, holdfast_stream stream,
+                                               size_t bytes, size_t alignment, void** block);
+/* All work on the block must be ordered before this point of `stream`. `bytes` is as allocated. */
+HOLDFAST_API void holdfast_deallocate(holdfast_resource* resource, holdfast_stream stream,
+                                      void* block, size_t bytes);
+
+/* For any stream at once. The block belongs to no capture, even if one is under way. */
+HOLDFAST_API holdfast_status holdfast_allocate_sync(holdfast_resource* resource, size_t bytes,
+                                                    size_t alignment, void** block);
+/* All work on the block must have finished. */
+HOLDFAST_API void holdfast_deallocate_sync(holdfast_resource* resource, void* block, size_t bytes);
+
+/* The block's free will also wait for the work that `stream` has queued so far. If the stream is
+ * capturing, its graph keeps the block. */
+HOLDFAST_API holdfast_status holdfast_record_use(holdfast_resource* resource,
+                                                 holdfast_stream stream, const void* block,
+                                                 size_t bytes);
+
+/* Upkeep */
+
+typedef struct holdfast_statistics {
+  size_t used_bytes;     /* in live blocks, or kept for graphs */
+  size_t reserved_bytes; /* taken from the driver */
+  size_t peak_used_bytes;
+  size_t peak_reserved_bytes;
+  size_t cached_bytes;  /* freed, and in a stream's cache */
+  size_t pending_bytes; /* freed, behind work that has not been seen to finish */
+  size_t graph_bytes;   /* the part of used_bytes that is freed, but kept for graphs */
+} holdfast_statistics;
+
+HOLDFAST_API holdfast_status holdfast_stats(holdfast_resource* resource,
+                                            holdfast_statistics* stats);
+/* Returns unused memory to the driver, down to `keep` reserved bytes. May wait for the device. */
+HOLDFAST_API holdfast_status holdfast_trim(holdfast_resource* resource, size_t keep);
+/* Lets kernels on another device use every block, later ones too. */
+HOLDFAST_API holdfast_status holdfast_grant_access(holdfast_resource* resource, int peer);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*) */
+
+#endif

@@ -1,0 +1,25 @@
+"""Fast CUDA memory for PyTorch and CuPy that never breaks a graph capture."""
+
+import importlib
+from types import ModuleType
+
+from holdfast._errors import DriverError, Error, InUseError, OutOfMemoryError
+from holdfast._resource import Resource, Statistics, default, set_default
+
+__all__ = [
+    "DriverError",
+    "Error",
+    "InUseError",
+    "OutOfMemoryError",
+    "Resource",
+    "Statistics",
+    "default",
+    "set_default",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # Each of these imports its framework, so they load at first use.
+    if name in ("cupy", "torch"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

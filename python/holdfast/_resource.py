@@ -1,0 +1,142 @@
+"""Resources, and the process's default for each device."""
+
+import weakref
+from ctypes import c_size_t, c_void_p
+from typing import Literal, NamedTuple, NoReturn
+
+from holdfast import _native
+from holdfast._native import ordinal, unsigned
+
+# In the order of holdfast.h's constants.
+_MEMORIES = ("device", "pinned", "managed")
+_STRATEGIES = ("arena", "pool", "classic_arena")
+
+
+class Statistics(NamedTuple):
+    """Where a resource's bytes are. Blocks count with their rounded size."""
+
+    used_bytes: int
+    reserved_bytes: int
+    peak_used_bytes: int
+    peak_reserved_bytes: int
+    cached_bytes: int
+    pending_bytes: int
+    graph_bytes: int
+
+
+def _choice(value: str, name: str, choices: tuple[str, ...]) -> int:
+    if value not in choices:
+        raise ValueError(f"holdfast: `{name}` is {value!r}, and not one of {', '.join(choices)}")
+    return choices.index(value)
+
+
+class Resource:
+    """An arena or a pool. Blocks and streams are integers; stream 0 is the legacy stream.
+
+    A resource's memory goes with the object, unless it has been a default.
+    """
+
+    def __init__(
+        self,
+        *,
+        memory: Literal["device", "pinned", "managed"] = "device",
+        strategy: Literal["arena", "pool", "classic_arena"] = "arena",
+        device: int | None = None,
+        limit: int | None = None,
+        initial_size: int = 0,
+    ) -> None:
+        if limit == 0:
+            raise ValueError("holdfast: `limit` is 0; pass None for no limit")
+        options = _native.Options(
+            _choice(memory, "memory", _MEMORIES),
+            _choice(strategy, "strategy", _STRATEGIES),
+            ordinal(device),
+            0 if limit is None else unsigned(limit, "limit"),
+            unsigned(initial_size, "initial_size"),
+        )
+        self._handle = c_void_p()
+        _native.create(options, self._handle)
+        # At exit other threads may still be using it.
+        weakref.finalize(self, _native.destroy, self._handle).atexit = False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Resource) and self._handle.value == other._handle.value
+
+    def __hash__(self) -> int:
+        return hash(self._handle.value)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("holdfast: a Resource cannot be copied or pickled")
+
+    def allocate(self, stream: int, size: int, alignment: int = 256) -> int:
+        """Returns a block for work on `stream` from here on."""
+        block = c_void_p()
+        _native.allocate(
+            self._handle,
+            unsigned(stream, "stream"),
+            unsigned(size, "size"),
+            unsigned(alignment, "alignment"),
+            block,
+        )
+        return block.value or 0
+
+    def deallocate(self, stream: int, block: int, size: int) -> None:
+        """All work on the block must be ordered before this point of `stream`."""
+        _native.deallocate(
+            self._handle,
+            unsigned(stream, "stream"),
+            unsigned(block, "block"),
+            unsigned(size, "size"),
+        )
+
+    def allocate_sync(self, size: int, alignment: int = 256) -> int:
+        """Returns a block for any stream at once."""
+        block = c_void_p()
+        _native.allocate_sync(
+            self._handle, unsigned(size, "size"), unsigned(alignment, "alignment"), block
+        )
+        return block.value or 0
+
+    def deallocate_sync(self, block: int, size: int) -> None:
+        """All work on the block must have finished."""
+        _native.deallocate_sync(self._handle, unsigned(block, "block"), unsigned(size, "size"))
+
+    def record_use(self, stream: int, block: int, size: int) -> None:
+        """The block's free will also wait for the work that `stream` has queued so far."""
+        _native.record_use(
+            self._handle,
+            unsigned(stream, "stream"),
+            unsigned(block, "block"),
+            unsigned(size, "size"),
+        )
+
+    def stats(self) -> Statistics:
+        figures = (c_size_t * len(Statistics._fields))()
+        _native.stats(self._handle, figures)
+        return Statistics(*figures)
+
+    def trim(self, keep: int = 0) -> None:
+        """Returns unused memory to the driver, down to `keep` bytes. May wait for the device."""
+        _native.trim(self._handle, unsigned(keep, "keep"))
+
+    def grant_access(self, peer: int) -> None:
+        """Lets kernels on another device use every block, later ones too."""
+        _native.grant_access(self._handle, ordinal(peer))
+
+
+def default(device: int | None = None) -> Resource:
+    """The resource that PyTorch, CuPy and native code share. None is the current device."""
+    found = Resource.__new__(Resource)
+    found._handle = c_void_p()
+    _native.default(ordinal(device), found._handle)
+    return found
+
+
+def set_default(resource: Resource) -> None:
+    """Makes a resource the default of its device.
+
+    Raises InUseError if the present default has live blocks, or has served PyTorch or CuPy.
+    """
+    if not isinstance(resource, Resource):
+        raise TypeError(f"holdfast: expected a Resource, not {type(resource).__name__}")
+    _native.set_default(resource._handle)

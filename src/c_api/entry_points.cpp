@@ -1,0 +1,109 @@
+// The functions of holdfast.h that work on resources.
+#include <holdfast/holdfast.h>
+
+#include <holdfast/driver/error.hpp>
+
+#include "defaults.hpp"
+#include "resource.hpp"
+#include "status.hpp"
+
+namespace {
+
+using holdfast::c_api::legacy_if_null;
+using holdfast::c_api::required;
+using holdfast::c_api::status_of;
+
+/// Clears a result first, so that a failure leaves no stale pointer there.
+template <class T>
+T*& output(T** result, const char* name) {
+  return required(result, name) = nullptr;
+}
+
+size_t or_default(size_t alignment) {
+  return alignment != 0 ? alignment : holdfast::default_alignment;
+}
+
+[[gnu::cold]] void report_free_without_resource() {
+  holdfast::diagnose(holdfast::severity::error, "holdfast: a block was freed to a null resource");
+}
+
+}  // namespace
+
+holdfast_status holdfast_create(const holdfast_options* options, holdfast_resource** resource) {
+  return status_of([&] {
+    constexpr holdfast_options usual{HOLDFAST_DEVICE, HOLDFAST_ARENA, HOLDFAST_CURRENT_DEVICE, 0,
+                                     0};
+    auto& made = output(resource, "resource");
+    made = holdfast::c_api::make_resource(options != nullptr ? *options : usual).release();
+  });
+}
+
+void holdfast_destroy(holdfast_resource* resource) {
+  if (resource != nullptr && !resource->immortal) delete resource;
+}
+
+holdfast_status holdfast_default(int device, holdfast_resource** resource) {
+  return status_of([&] {
+    auto& found = output(resource, "resource");
+    found = &holdfast::c_api::default_of(device);
+  });
+}
+
+holdfast_status holdfast_set_default(holdfast_resource* resource) {
+  return status_of([&] { holdfast::c_api::replace_default(required(resource, "resource")); });
+}
+
+holdfast_status holdfast_allocate(holdfast_resource* resource, holdfast_stream stream, size_t bytes,
+                                  size_t alignment, void** block) {
+  return status_of([&] {
+    auto& made = output(block, "block");
+    made = required(resource, "resource")
+               .allocate(legacy_if_null(stream), bytes, or_default(alignment));
+  });
+}
+
+void holdfast_deallocate(holdfast_resource* resource, holdfast_stream stream, void* block,
+                         size_t bytes) {
+  if (resource != nullptr) return resource->deallocate(legacy_if_null(stream), block, bytes);
+  if (block != nullptr) report_free_without_resource();
+}
+
+holdfast_status holdfast_allocate_sync(holdfast_resource* resource, size_t bytes, size_t alignment,
+                                       void** block) {
+  return status_of([&] {
+    auto& made = output(block, "block");
+    made = required(resource, "resource").allocate_sync(bytes, or_default(alignment));
+  });
+}
+
+void holdfast_deallocate_sync(holdfast_resource* resource, void* block, size_t bytes) {
+  if (resource != nullptr) return resource->deallocate_sync(block, bytes);
+  if (block != nullptr) report_free_without_resource();
+}
+
+holdfast_status holdfast_record_use(holdfast_resource* resource, holdfast_stream stream,
+                                    const void* block, size_t bytes) {
+  return status_of(
+      [&] { required(resource, "resource").record_use(legacy_if_null(stream), block, bytes); });
+}
+
+holdfast_status holdfast_stats(holdfast_resource* resource, holdfast_statistics* stats) {
+  return status_of([&] {
+    const holdfast::statistics now = required(resource, "resource").stats();
+    required(stats, "stats") = {.used_bytes = now.used_bytes,
+                                .reserved_bytes = now.reserved_bytes,
+                                .peak_used_bytes = now.peak_used_bytes,
+                                .peak_reserved_bytes = now.peak_reserved_bytes,
+                                .cached_bytes = now.cached_bytes,
+                                .pending_bytes = now.pending_bytes,
+                                .graph_bytes = now.graph_bytes};
+  });
+}
+
+holdfast_status holdfast_trim(holdfast_resource* resource, size_t keep) {
+  return status_of([&] { required(resource, "resource").trim(keep); });
+}
+
+holdfast_status holdfast_grant_access(holdfast_resource* resource, int peer) {
+  return status_of([&] { required(resource, "resource").grant_access(peer); });
+}
