@@ -192,7 +192,8 @@ class player {
         .run();
     if (family->empty()) return;
     if (!origin.blocks.empty() && random_.one_in(3)) family->attach(random_.pick(origin.blocks));
-    if (family->owned && !families_.empty() && families_.back()->owned && random_.one_in(3)) {
+    if (family->owned && !families_.empty() && families_.back()->owned && random_.one_in(2)) {
+      families_.back()->launch(any_track().stream);
       family->take_over(*families_.back());
       if (families_.back()->empty()) families_.pop_back();
     }

@@ -61,9 +61,10 @@ struct random_capture {
     while (!origin.blocks.empty() && random.one_in(2)) {
       trunk.blocks.push_back(random.take(origin.blocks));
     }
-    for (std::size_t left = random.below(std::size_t{8} << random.below(4)); left > 0; --left) {
-      step();
-    }
+    // Tiny graphs often have the same shape, so that an executable can be updated in place.
+    const std::size_t steps =
+        random.one_in(4) ? 1 : random.below(std::size_t{8} << random.below(4));
+    for (std::size_t i = 0; i < steps; ++i) step();
     std::size_t nodes = 1;
     for (const auto& branch : branches) {
       if (!random.one_in(4)) branch->free_all();
@@ -95,9 +96,15 @@ struct random_capture {
     require(found == expected, "a capture has nodes that are not its own");
   }
 
+  // The scope spares every other thread's capture.
+  CUresult query_origin() const {
+    const relaxed_capture_scope relaxed;
+    return cuStreamQuery(origin.stream);
+  }
+
   void invalidate(track& trunk) {
     family.life->launchable = false;
-    require(cuStreamQuery(origin.stream) == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+    require(query_origin() == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
             "querying a capturing stream no longer invalidates its capture");
     trunk.takes_work = false;
     if (random.one_in(2)) allocate_any(shared, random, trunk);
