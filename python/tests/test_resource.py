@@ -3,6 +3,7 @@ import csv
 import ctypes
 import gc
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -28,6 +29,18 @@ def test_importing_loads_no_framework_and_no_driver():
     )
     assert "libholdfast" in maps
     assert "libcuda" not in maps
+
+
+def test_a_library_that_native_code_has_loaded_is_shared(tmp_path):
+    pattern = r"/\S*libholdfast\.so\.0"
+    (original,) = set(re.findall(pattern, Path("/proc/self/maps").read_text()))
+    earlier = shutil.copy(original, tmp_path)
+    maps = python(
+        "-c",
+        f"import ctypes; ctypes.CDLL({earlier!r}); import holdfast\n"
+        "print(open('/proc/self/maps').read())",
+    )
+    assert set(re.findall(pattern, maps)) == {earlier}
 
 
 @pytest.mark.parametrize(

@@ -181,9 +181,9 @@ def test_a_mem_pool_takes_its_segments_from_the_arena():
     assert fresh(back_a_mem_pool) == 0
 
 
-def try_features(allocator):
+def try_features():
     """Maps each row of the manual's table to its error, or to None."""
-    torch = start(allocator)
+    torch = start()
     cuda, nn = torch.cuda, torch.nn
     images = torch.ones(2, 3, 8, 8, device="cuda")
 
@@ -192,7 +192,7 @@ def try_features(allocator):
             nn.Conv2d(3, 4, 3).cuda()(images)
 
     def compile_with_graphs():
-        compiled = torch.compile(lambda x: x.sin() + 1, backend="cudagraphs")
+        compiled = torch.compile(lambda x: x.sin() + 1, mode="reduce-overhead")
         for _ in range(3):
             compiled(images)
 
@@ -215,8 +215,8 @@ def try_features(allocator):
         "torch.cuda.MemPool": cuda.MemPool,
         "torch.cuda.mem_get_info": cuda.mem_get_info,
         "torch.cuda.make_graphed_callables": graph_a_callable,
-        "torch.compile": lambda: torch.compile(lambda x: x.cos(), backend="aot_eager")(images),
-        'torch.compile(backend="cudagraphs")': compile_with_graphs,
+        "torch.compile": lambda: torch.compile(lambda x: x.cos())(images),
+        'torch.compile(mode="reduce-overhead")': compile_with_graphs,
         "torch.multiprocessing": lambda: torch.ones(1).cuda().untyped_storage()._share_cuda_(),
     }
     errors = dict.fromkeys(features)
@@ -231,7 +231,7 @@ def try_features(allocator):
 def test_the_manuals_table_says_what_pytorch_refuses():
     manual = (ROOT / "docs/python.md").read_text()
     table = dict(re.findall(r"^\| `(torch\.[^`]+)`[^|]*\| (works|refused) \|", manual, re.M))
-    errors = fresh(try_features, "holdfast")
+    errors = fresh(try_features, TORCHINDUCTOR_COMPILE_THREADS="1")
     print(errors)
     assert {name: "refused" if error else "works" for name, error in errors.items()} == table
     for error in filter(None, errors.values()):

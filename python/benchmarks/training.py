@@ -17,6 +17,8 @@ from typing import Any
 
 import torch
 
+import holdfast.torch
+
 ALLOCATORS = ("pytorch", "expandable", "holdfast")
 Workload = tuple[Any, Callable[[random.Random], Any]]  # a model, and its loss on a random batch
 
@@ -56,18 +58,21 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
 }
 
 
+def peaks_in_mib(allocator: str) -> dict[str, float]:
+    if allocator == "holdfast":
+        now = holdfast.torch.stats()
+        used, reserved = now.peak_used_bytes, now.peak_reserved_bytes
+    else:
+        used, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+    return {"peak_used_mib": used / 2**20, "peak_reserved_mib": reserved / 2**20}
+
+
 def serve(allocator: str, workload: str, parent: Connection) -> None:
-    """Runs the step whose number it is sent, and answers with its seconds and the peak reserved."""
+    """Runs the step whose number it is sent, and answers with its seconds and the peaks."""
     os.environ.pop("PYTORCH_CUDA_ALLOC_CONF", None)
     os.environ["PYTORCH_ALLOC_CONF"] = f"expandable_segments:{allocator == 'expandable'}"
-    peak_reserved = torch.cuda.max_memory_reserved
     if allocator == "holdfast":
-        import holdfast.torch
-
         holdfast.torch.install()
-
-        def peak_reserved() -> int:
-            return holdfast.torch.stats().peak_reserved_bytes
 
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -83,7 +88,7 @@ def serve(allocator: str, workload: str, parent: Connection) -> None:
         optimizer.step()
         optimizer.zero_grad()
         torch.cuda.synchronize()
-        parent.send((time.perf_counter() - start, peak_reserved()))
+        parent.send((time.perf_counter() - start, peaks_in_mib(allocator)))
 
 
 def start_worker(allocator: str, workload: str) -> Connection:
@@ -123,7 +128,7 @@ def measure(workers: dict[str, list[Connection]], shapes: int, passes: int) -> d
         results[name] = {
             "step_ms": statistics.mean(warm),
             "step_ms_by_process": warm,
-            "peak_reserved_mib": peaks[name] / 2**20,
+            **peaks[name],
         }
     return results
 
@@ -135,6 +140,7 @@ def report(workload: str, results: dict[str, Any]) -> None:
         larger = own["peak_reserved_mib"] / base["peak_reserved_mib"] - 1
         print(
             f"{workload:14} {name:10} step {own['step_ms']:7.2f} ms ({slower:+6.1%})"
+            f"  peak used {own['peak_used_mib']:6.0f} MiB"
             f"  peak reserved {own['peak_reserved_mib']:6.0f} MiB ({larger:+6.1%})",
             flush=True,
         )
@@ -144,7 +150,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=ALLOCATORS)
-    parser.add_argument("--shapes", type=int, default=16, help="steps in a pass")
+    parser.add_argument("--shapes", type=int, default=12, help="steps in a pass")
     parser.add_argument("--passes", type=int, default=3, help="timed passes")
     parser.add_argument("--processes", type=int, default=1, help="for each allocator")
     parser.add_argument("--json", help="a file for the results")
@@ -179,4 +185,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except EOFError:
+        raise SystemExit("a worker failed; its error is above") from None
