@@ -7,7 +7,13 @@
 namespace holdfast::test {
 namespace {
 
-using Hooks = fixture;
+// The tests share the process's default, and the driver reports a graph's end a moment late.
+class Hooks : public fixture {
+ protected:
+  void TearDown() override {
+    EXPECT_TRUE(eventually([] { return stats_of(default_of(0)).used_bytes == 0; }));
+  }
+};
 
 void* new_tensor(stream_ref s, size_t bytes = mib) {
   return holdfast_hook_allocate_or_throw(bytes, 0, s.get());
