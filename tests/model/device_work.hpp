@@ -24,7 +24,7 @@ namespace holdfast::test::model {
 using word = std::uint32_t;
 
 /// Reads a word that queued work may be writing.
-[[gnu::no_sanitize("thread"), gnu::noinline]] inline word peek(const word* at) {
+__attribute__((no_sanitize("thread"), noinline)) inline word peek(const word* at) {
   return *static_cast<const volatile word*>(at);
 }
 

@@ -29,16 +29,16 @@ class watchdog {
       : work_(work), thread_([this](const std::stop_token& stop) { patrol(stop); }) {}
 
   /// Each thread that makes calls takes a number of its own, up to `max_threads`.
-  void enrol(unsigned thread) { own_ = &posts_.at(thread); }
+  void enrol(unsigned thread) { own_post = &posts_.at(thread); }
 
   /// Runs `step`. Calls do not nest.
   template <class Step>
   static auto watch(const char* name, waits right, const Step& step) {
     struct leave {
-      ~leave() { own_->state = (own_->state | 3) + 1; }
+      ~leave() { own_post->state = (own_post->state | 3) + 1; }
     } const on_return;
-    own_->call = name;
-    own_->state += static_cast<std::uint64_t>(right);
+    own_post->call = name;
+    own_post->state += static_cast<std::uint64_t>(right);
     return step();
   }
 
@@ -82,9 +82,9 @@ class watchdog {
     return names;
   }
 
-  static inline thread_local post* own_ = nullptr;
-  device_work& work_;
+  static inline thread_local post* own_post = nullptr;
   std::array<post, max_threads + 1> posts_{};
+  device_work& work_;
   std::jthread thread_;
 };
 
