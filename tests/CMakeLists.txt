@@ -28,7 +28,7 @@ endfunction()
 
 add_subdirectory(probes)
 add_subdirectory(core)
-foreach(part IN ITEMS adaptor container interop model faults)
+foreach(part IN ITEMS adaptor container interop model faults sanitizer)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
     add_subdirectory(${part})
   endif()
