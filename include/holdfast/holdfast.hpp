@@ -1,6 +1,8 @@
 // Everything but the opt-in headers under interop/.
 #pragma once
 
+#include <holdfast/adaptor/checking.hpp>
+#include <holdfast/adaptor/tracing.hpp>
 #include <holdfast/arena/arena.hpp>
 #include <holdfast/container/any_resource.hpp>
 #include <holdfast/container/buffer.hpp>

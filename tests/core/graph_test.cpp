@@ -7,7 +7,7 @@ template <class Resource>
 class Graph : public fixture {
  protected:
   ~Graph() override {
-    resource.deallocate(s, result, mib);
+    gpu.deallocate(s, result, mib);
     EXPECT_TRUE(drains(resource));
   }
 
@@ -28,7 +28,8 @@ class Graph : public fixture {
   const Resource resource;
   const stream s;
   const stream other;
-  void* const result = resource.allocate_sync(mib);
+  const device_arena gpu;  // the driver makes a copy between two host blocks wait for its stream
+  void* const result = gpu.allocate_sync(mib);
   void* scratch = nullptr;
 };
 

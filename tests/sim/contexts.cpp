@@ -93,7 +93,9 @@ CUresult cuInit(unsigned flags) {
   return call(__func__, [&] {
     require(flags == 0);
     require(the<machine>().device_count > 0, CUDA_ERROR_NO_DEVICE);
-    the<machine>().initialized = true;
+    if (std::exchange(the<machine>().initialized, true)) return;
+    // Like the real driver, it goes before the statics that were constructed before it.
+    std::atexit([] { call("exit", [] { the<machine>().shut_down = true; }); });
   });
 }
 

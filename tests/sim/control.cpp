@@ -45,6 +45,7 @@ CUresult admit(const char* name) {
     ++m.violations;
     return m.forked ? CUDA_ERROR_NOT_INITIALIZED : CUDA_ERROR_NOT_PERMITTED;
   }
+  if (m.shut_down) return CUDA_ERROR_DEINITIALIZED;
   const bool counts = injected.countdown > 0 && matches(injected.name, name);
   if (counts && --injected.countdown == 0) {
     injected.failed = the<std::set<std::string>>().emplace(unversioned(name)).first->c_str();

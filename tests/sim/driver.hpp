@@ -101,6 +101,7 @@ struct machine {
   budget host_memory{256 * 1024 * mib};
   int driver_version = 13000;
   bool initialized = false;
+  bool shut_down = false;
   bool forked = false;
   std::uint64_t violations = 0;
   std::uint64_t device_waits = 0;

@@ -248,7 +248,7 @@ CUresult cuPointerGetAttribute(void* out, CUpointer_attribute attribute, CUdevic
       case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
         return store(out, r.owner ? pool_handle(*r.owner) : nullptr);
       case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
-        return store(out, start);
+        return store(out, r.owner && r.where.type == placement::kind::pinned ? 0 : start);
       case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
         return store(out, r.size);
       default:

@@ -16,6 +16,7 @@ struct pool {
   CUmemPoolProps props{};
   placement where;
   bool is_default = false;
+  bool is_exported = false;
   bool is_imported = false;
   std::unique_ptr<pool_file> file;  // If it can be shared.
   std::shared_ptr<grants> access = std::make_shared<grants>();
@@ -384,8 +385,9 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream target) {
 CUresult cuMemPoolExportToShareableHandle(void* out, CUmemoryPool handle,
                                           CUmemAllocationHandleType type, unsigned long long) {
   return call(__func__, [&] {
-    const pool& p = use_pool(handle);
+    pool& p = use_pool(handle);
     require(p.file && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    p.is_exported = true;
     required(static_cast<int*>(out)) = dup(p.file->descriptor());
   });
 }
@@ -397,6 +399,11 @@ CUresult cuMemPoolImportFromShareableHandle(CUmemoryPool* out, void* descriptor,
     require(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
     const auto p = std::make_shared<pool>();
     p->file = std::make_unique<pool_file>(static_cast<int>(address_of(descriptor)));
+    for (const auto& [handle, earlier] : state().pools.objects) {
+      if (!earlier->is_imported || earlier->file->identity() != p->file->identity()) continue;
+      required(out) = handle;
+      return;
+    }
     p->props = p->file->properties();
     p->where = placement_of(p->props);
     p->is_imported = true;  // No device has access yet.
@@ -408,7 +415,7 @@ CUresult cuMemPoolExportPointer(CUmemPoolPtrExportData* out, CUdeviceptr address
   return call(__func__, [&] {
     potentially_unsafe();
     const auto& [start, r] = required(find_region(address));
-    require(r.file >= 0 && !r.freed);
+    require(start == address && r.owner && r.owner->is_exported && !r.freed);
     const shared_block block{r.owner->file->identity(), r.file_offset, r.size};
     required(out) = {};
     std::memcpy(out->reserved, &block, sizeof block);
@@ -424,6 +431,7 @@ CUresult cuMemPoolImportPointer(CUdeviceptr* out, CUmemoryPool handle,
     require(out != nullptr && p.is_imported && block.file == p.file->identity());
     for (const auto& [start, r] : regions()) {
       if (r.owner.get() != &p || r.file_offset != block.offset) continue;
+      require(p.where.type == placement::kind::device, CUDA_ERROR_ALREADY_MAPPED);
       *out = start;
       return;
     }

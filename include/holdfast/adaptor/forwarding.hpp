@@ -29,6 +29,12 @@ class forwarding {
     return upstream_.device();
   }
 
+  bool alive() const noexcept
+    requires requires(R& r) { r.alive(); }
+  {
+    return upstream_.alive();
+  }
+
   template <class Owner>
   void attach(Owner&& owner, const void* block, std::size_t bytes) const
     requires requires(R& r) { r.attach(owner, block, bytes); }

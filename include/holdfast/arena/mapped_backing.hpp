@@ -220,7 +220,7 @@ class mapped_backing final : public backing {
       return false;
     }
     const CUresult mapped = cuda.page_map.raw(page.begin, page.size, 0, handle, 0);
-    if (cuda.page_release.raw(handle) != CUDA_SUCCESS) cuda.page_release.or_report(handle);
+    cuda.page_release.or_report(handle);
     if (mapped != CUDA_SUCCESS && mapped != CUDA_ERROR_OUT_OF_MEMORY) {
       driver::fail(cuda.page_map.name, mapped);
     }

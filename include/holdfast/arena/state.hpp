@@ -381,13 +381,12 @@ class arena_state final : public resource_state {
   // Unmapping does not wait, and work may still be using blocks that were never freed. If the wait
   // keeps failing, the context is lost or gone, and the memory is left to it.
   void tear_down() noexcept {
-    const auto step = [&] {
+    driver::clean_up([&] {
       const auto active = device_.activate();
       if (stats().used_bytes != 0) device_.primary().wait_for_all_work();
       shrink(0);
       backing_->release_all();
-    };
-    if (!driver::guarded(step)) driver::guarded(step);
+    });
   }
 
   const driver::table& cuda_ = driver::api();

@@ -45,6 +45,7 @@ struct resource_operations {
   void (*trim)(slot&, std::size_t);
   statistics (*stats)(slot&);
   int (*device)(slot&);
+  bool (*alive)(slot&) noexcept;
 
   // Each shared object may have its own copy of a table.
   bool same_type(const resource_operations& other) const noexcept {
@@ -107,6 +108,11 @@ struct erased {
   static int device(slot& at) { HOLDFAST_IF_PRESENT(device, ) }
 #undef HOLDFAST_IF_PRESENT
 
+  static bool alive(slot& at) noexcept {
+    if constexpr (requires { get(at).alive(); }) return get(at).alive();
+    return true;
+  }
+
   static void* allocate(slot& at, stream_ref stream, std::size_t bytes, std::size_t alignment) {
     return get(at).allocate(stream, bytes, alignment);
   }
@@ -126,8 +132,10 @@ struct erased {
   static bool equal(slot& a, slot& b) { return get(a) == get(b); }
 
   static constexpr resource_operations operations{
-      allocate,   deallocate,         allocate_sync,  deallocate_sync, copy, destroy, equal, type,
-      record_use, attach<stream_ref>, attach<graph&>, attach<CUgraph>, trim, stats,   device};
+      allocate,       deallocate,      allocate_sync, deallocate_sync, copy,
+      destroy,        equal,           type,          record_use,      attach<stream_ref>,
+      attach<graph&>, attach<CUgraph>, trim,          stats,           device,
+      alive};
 };
 
 }  // namespace detail
@@ -204,6 +212,8 @@ class any_resource {
   void trim(std::size_t keep = 0) const { operations_->trim(slot_, keep); }
   statistics stats() const { return operations_->stats(slot_); }
   int device() const { return operations_->device(slot_); }
+  /// True if the resource that it holds cannot tell.
+  bool alive() const noexcept { return operations_->alive(slot_); }
 
  private:
   template <memory_kind>

@@ -134,7 +134,7 @@ class buffer {
   }
 
   void deallocate(T* block, std::size_t count) const noexcept {
-    if (block == nullptr) return;
+    if (block == nullptr || !resource_.alive()) return;  // a reset takes the stream too
     resource_.deallocate(stream_, block, count * sizeof(T), detail::array_alignment<T>);
   }
 

@@ -105,8 +105,7 @@ class device {
 
  private:
   void release() const noexcept {
-    std::optional<relaxed_capture_scope> relaxed;
-    if (guarded([&] { relaxed.emplace(); })) entries.primary_release.or_report(ordinal_);
+    clean_up([&] { entries.primary_release.or_report(ordinal_); });
   }
 
   int ordinal_;

@@ -23,6 +23,16 @@ class relaxed_capture_scope {
 
 namespace driver {
 
+/// For destructors: runs `step` in a relaxed scope, and once more if that fails.
+template <class Step>
+void clean_up(const Step& step) noexcept {
+  const auto relaxed_step = [&] {
+    const relaxed_capture_scope relaxed;
+    step();
+  };
+  if (!guarded(relaxed_step)) guarded(relaxed_step);
+}
+
 inline CUcontext current_context() {
   CUcontext context = nullptr;
   api().context_current(&context);

@@ -54,8 +54,7 @@ class graph {
         !driver::guarded([&] { fence_launches(); })) {
       driver::guarded([&] { keeper_->outlast({{}, {context_}}); });
     }
-    driver::guarded([&] {
-      const relaxed_capture_scope relaxed;
+    driver::clean_up([&] {
       if (executable_ != nullptr) driver::api().executable_destroy.or_report(executable_);
       if (graph_ != nullptr) driver::api().graph_destroy.or_report(graph_);
       if (exposed_ != nullptr) driver::api().object_release.or_report(exposed_, 1);

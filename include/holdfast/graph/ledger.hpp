@@ -5,9 +5,10 @@
 #include <array>
 #include <atomic>
 #include <cstddef>
-#include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <stdexcept>
 #include <unordered_map>
 #include <unordered_set>
@@ -15,28 +16,12 @@
 #include <vector>
 
 #include <holdfast/core/background.hpp>
+#include <holdfast/graph/block_source.hpp>
 #include <holdfast/graph/keeper.hpp>
 #include <holdfast/graph/scratch.hpp>
 #include <holdfast/placement/address_filter.hpp>
 
 namespace holdfast::detail {
-
-/// What the ledger needs from its resource.
-class block_source : public std::enable_shared_from_this<block_source> {
- public:
-  virtual ~block_source() = default;
-
-  /// A block that no queued work uses. It may come back in parts.
-  virtual address acquire(const placement::request& wanted) = 0;
-  /// Takes back a range that no queued work uses.
-  virtual void release(range unused) = 0;
-  /// Acquires exactly this range, which follows an acquired one, if that needs no wait.
-  virtual bool extend(range next) = 0;
-  /// Whether a block may span `at`. Makes no driver call.
-  virtual bool joins(address at) noexcept = 0;
-  /// Gives back what dead graphs left. Runs on a background thread, and may wait.
-  virtual void clean_up_after_graphs() = 0;
-};
 
 /// Note [Ledger lock]
 /// The driver may run a user object's callback under locks of its own, and the callback takes the
@@ -52,12 +37,13 @@ class ledger {
   std::size_t graph_bytes() const noexcept { return graph_bytes_.load(); }
 
   address allocate_in(const driver::capture& capture, const placement::request& wanted) {
+    if (const address block = reuse_just_freed(capture, wanted); block != nowhere) return block;
     const auto graph = keeper::of(capture);
     account& home = account_of(reuses_scratch_ ? graph->scratch_keeper() : *graph);
-    const birth born{graph.get(), capture.id, reuses_scratch_ ? &home : nullptr};
+    const birth born{capture.id, reuses_scratch_ ? &home : nullptr};
     if (reuses_scratch_) {
-      if (const address block = reuse(*graph, capture, wanted, born); block != nowhere)
-        return block;
+      const address block = reuse(graph->order, capture, wanted, born);
+      if (block != nowhere) return block;
     }
     const range block{source_.acquire(wanted), wanted.size};
     release_on_failure(block, [&] { admit(block, home, born); });
@@ -65,18 +51,20 @@ class ledger {
   }
 
   void free_in(stream_ref stream, const driver::capture& capture, range block) {
-    const auto graph = keeper::of(capture);
     std::unique_lock lock(mutex_);
-    entry& listed = live_entry(block);
-    if (listed.born.graph != graph.get() || listed.born.capture != capture.id) {
+    const auto found = entries_.find(block.begin);
+    if (found == entries_.end() || found->second.born.capture != capture.id) {
       lock.unlock();
-      return free_older_block(*graph, block, driver::context::of(stream.get()));
+      return free_older_block(*keeper::of(capture), block, driver::context::of(stream.get()));
     }
+    entry& listed = checked(found->second, block);
     if (account* home = listed.born.scratch_of; home != nullptr && listed.work.empty()) {
       home->scratch_for(block.size).add(block, free_point::at(capture));
       home->blocks.erase(block.begin);
       graph_bytes_ += block.size;
-      return erase(block.begin);
+      last_free_ = listed.born;
+      entries_.erase(found);
+      return filter_.remove(block.begin);
     }
     listed.freed = true;
     graph_bytes_ += block.size;
@@ -109,8 +97,9 @@ class ledger {
   void attach(keeper& graph, range block) {
     account& holder = account_of(graph);
     const std::lock_guard lock(mutex_);
-    live_entry(block).born.scratch_of = nullptr;
-    add_holder(block, holder);
+    entry& listed = live_entry(block);
+    add_holder(listed, block, holder);
+    listed.born.scratch_of = nullptr;
   }
 
   /// Lists a block until it is freed, so that it comes back through `block_source::release`.
@@ -174,8 +163,7 @@ class ledger {
   };
 
   struct birth {
-    const keeper* graph = nullptr;
-    cuuint64_t capture = 0;
+    std::optional<cuuint64_t> capture;
     account* scratch_of = nullptr;  // null if a free in that capture may not be reused
   };
 
@@ -208,40 +196,46 @@ class ledger {
     const std::lock_guard lock(mutex_);
     entry& listed = live_entry(block);
     listed.work.add({{}, {context}});
-    add_holder(block, holder);
+    add_holder(listed, block, holder);
     listed.freed = true;
     graph_bytes_ += block.size;
   }
 
-  address reuse(keeper& graph, const driver::capture& now, const placement::request& wanted,
+  // The commonest case, which needs neither the keeper nor a look at the graph.
+  address reuse_just_freed(const driver::capture& now, const placement::request& wanted) {
+    const std::lock_guard lock(mutex_);
+    if (last_free_.capture != now.id) return nowhere;
+    scratch& pieces = last_free_.scratch_of->scratch_for(wanted.size);
+    const range block{pieces.just_freed(wanted, now), wanted.size};
+    if (block.begin != nowhere) take_scratch(block, last_free_);
+    return block.begin;
+  }
+
+  address reuse(capture_order& order, const driver::capture& now, const placement::request& wanted,
                 const birth& born) {
     scratch& pieces = born.scratch_of->scratch_for(wanted.size);
-    const auto take = [&](address begin) {
-      if (begin == nowhere) return begin;
-      const range block{begin, wanted.size};
-      pieces.isolate(block);
-      admit(block, *born.scratch_of, born);
-      pieces.remove(block);
-      graph_bytes_ -= block.size;
-      return begin;
-    };
-    {
-      const std::lock_guard lock(mutex_);
-      const address block = take(pieces.just_freed(wanted, now));
-      if (block != nowhere || pieces.empty()) return block;
-    }
-    range last_run;
+    if (const std::lock_guard lock(mutex_); pieces.empty()) return nowhere;
     const auto search = [&](const auto& follows) {
       const std::lock_guard lock(mutex_);
       const auto joins = [&](address at) { return source_.joins(at); };
       const scratch::match found =
           pieces.find(wanted.size, wanted.alignment, now.id, follows, joins);
-      last_run = found.last_run;
-      return take(found.begin);
+      if (found.begin != nowhere) {
+        pieces.isolate({found.begin, wanted.size});
+        take_scratch({found.begin, wanted.size}, born);
+      }
+      return found;
     };
-    const address block = graph.order.from_next_node(now, search);
-    if (block != nowhere || !extend(*born.scratch_of, wanted, last_run)) return block;
-    return graph.order.from_next_node(now, search);
+    const scratch::match first = order.from_next_node(now, search);
+    if (first.begin != nowhere || !extend(*born.scratch_of, wanted, first.last_run))
+      return first.begin;
+    return order.from_next_node(now, search).begin;
+  }
+
+  void take_scratch(range block, const birth& born) {
+    admit(block, *born.scratch_of, born);
+    born.scratch_of->scratch_for(block.size).remove(block);
+    graph_bytes_ -= block.size;
   }
 
   // Ever larger temporaries, as in graphs for growing batch sizes, then cost only the largest.
@@ -271,7 +265,7 @@ class ledger {
   void admit(range block, account& home, const birth& born) {
     try {
       entry& listed = live_entry(block);
-      add_holder(block, home);
+      add_holder(listed, block, home);
       listed.born = born;
       listed.tracked = true;
     } catch (...) {
@@ -280,19 +274,23 @@ class ledger {
     }
   }
 
-  void add_holder(range block, account& holder) {
-    entry& listed = live_entry(block);
+  static void add_holder(entry& listed, range block, account& holder) {
     if (holder.blocks.insert(block.begin).second) ++listed.holders;
   }
 
   entry& live_entry(range block) {
-    const auto [found, added] = entries_.try_emplace(block.begin, entry{block.size});
-    if (added) filter_.add(block.begin);
-    if (found->second.freed) throw std::invalid_argument("holdfast: the block is freed already");
-    if (found->second.size != block.size) {
-      throw std::invalid_argument("holdfast: the size is not that of the whole block");
+    const auto [found, added] = entries_.try_emplace(block.begin);
+    if (added) {
+      found->second.size = block.size;
+      filter_.add(block.begin);
     }
-    return found->second;
+    return checked(found->second, block);
+  }
+
+  static entry& checked(entry& listed, range block) {
+    if (listed.freed) throw std::invalid_argument("holdfast: the block is freed already");
+    if (listed.size == block.size) return listed;
+    throw std::invalid_argument("holdfast: the size is not that of the whole block");
   }
 
   void erase(address block) noexcept {
@@ -347,6 +345,7 @@ class ledger {
     for (int attempt = 0; attempt < 2 && !driver::guarded([&] { let_go(dying); }); ++attempt) {
     }
     accounts_.erase(&dying);
+    if (last_free_.scratch_of == &dying) last_free_ = {};
     const std::size_t stranded = limbo_.unfenced_bytes();
     stranding_graphs_ =
         (stranded_before == 0 ? 0 : stranding_graphs_) + (stranded > stranded_before ? 1U : 0U);
@@ -368,6 +367,7 @@ class ledger {
   std::unordered_map<address, entry> entries_;
   std::unordered_set<const account*> accounts_;
   std::atomic<std::size_t> graph_bytes_{0};
+  birth last_free_;
   unsigned stranding_graphs_ = 0;
   bool closed_ = false;
 };

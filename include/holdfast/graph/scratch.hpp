@@ -77,7 +77,9 @@ class scratch {
   }
 
   void remove(range block) noexcept {
-    pieces_.erase(pieces_.find(block.begin), pieces_.lower_bound(block.end()));
+    for (auto at = pieces_.find(block.begin); at != pieces_.end() && at->first < block.end();) {
+      at = pieces_.erase(at);
+    }
   }
 
   void list(std::vector<range>& out) const {

@@ -17,7 +17,7 @@ class native_pool {
   /// An adopted pool passes to this object only with `take_ownership`, once nothing else can fail.
   native_pool(memory_kind kind, const driver::device& device, const pool_options& options,
               pool_origin origin, CUmemoryPool given)
-      : handle_(given), owned_(origin == pool_origin::created) {
+      : context_(device.primary()), handle_(given), owned_(origin == pool_origin::created) {
     const bool is_given = origin == pool_origin::adopted || origin == pool_origin::borrowed;
     refuse_option(is_given && given == nullptr, "pool", "is null");
     refuse_option(is_given && options.numa_node, "numa_node", "cannot move a given pool");
@@ -49,12 +49,8 @@ class native_pool {
   }
 
   ~native_pool() {
-    if (!owned_) return;
-    const auto destroy = [&] {
-      const relaxed_capture_scope relaxed;
-      driver::api().pool_destroy(handle_);
-    };
-    if (!driver::guarded(destroy)) driver::guarded(destroy);
+    if (!owned_ || !context_.alive()) return;
+    driver::clean_up([&] { driver::api().pool_destroy.or_report(handle_); });
   }
   native_pool(const native_pool&) = delete;
   native_pool& operator=(const native_pool&) = delete;
@@ -126,6 +122,7 @@ class native_pool {
     return props;
   }
 
+  driver::context context_;
   CUmemoryPool handle_;
   bool owned_;
 };

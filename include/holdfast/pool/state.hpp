@@ -35,11 +35,10 @@ class pool_state final : public resource_state {
   }
 
   ~pool_state() override {
-    const auto drain = [&] {
+    driver::clean_up([&] {
       const auto active = device_.activate();
       drain_limbo();
-    };
-    if (!driver::guarded(drain)) driver::guarded(drain);
+    });
   }
 
   native_pool& native() noexcept { return pool_; }
@@ -299,9 +298,7 @@ class pool_state final : public resource_state {
       cuda_.pool_attribute.or_report(pool_.handle(), CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &now);
     }
     for (const CUdeviceptr each : taken) {
-      if (cuda_.pool_free.raw(each, own_stream_.get())) {
-        cuda_.pool_free.or_report(each, own_stream_.get());
-      }
+      driver::clean_up([&] { cuda_.pool_free(each, own_stream_.get()); });
     }
     pool_.set(pool_attribute::used_high, 0);
   }

@@ -73,6 +73,10 @@ class resource_handle {
 
   int device() const noexcept { return state_->device().ordinal(); }
 
+  /// False after a reset of the device, after CUDA has shut down, and in a forked child. The
+  /// device's streams are then gone too, and must not be given to any call.
+  bool alive() const noexcept { return state_->device().primary().alive(); }
+
   /// Lets kernels on other devices use every block, later ones too.
   void grant_access(int peer) const { set_access({&peer, 1}, true); }
   void grant_access(std::span<const int> peers) const { set_access(peers, true); }

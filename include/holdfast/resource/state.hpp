@@ -44,7 +44,7 @@ class resource_state : public block_source {
 
   [[gnu::noinline]] void deallocate_generally(maybe_stream stream, void* pointer,
                                               std::size_t bytes) noexcept {
-    if (pointer == nullptr) return;
+    if (pointer == nullptr || !device_.primary().alive()) return;
     range block;
     if (!driver::guarded([&] { block = own_block(pointer, bytes); })) return;
     bool refused = true;
@@ -222,11 +222,11 @@ class resource_state : public block_source {
   }
 
   void free_block(maybe_stream stream, range block) {
-    const bool listed = ledger_.lists(block.begin);
-    if (!stream) return listed ? ledger_.free_after(block, {}) : release(block);
+    if (!stream) return ledger_.lists(block.begin) ? ledger_.free_after(block, {}) : release(block);
     const auto active = driver::scope::current_or(device_.primary().get());
     const driver::capture capture = driver::capture_of(stream->get());
     if (capture.state == capturing) return free_captured(*stream, capture, block);
+    const bool listed = ledger_.lists(block.begin);
     if (capture.state == driver::stream_state::eager && !listed) return free_on(*stream, block);
     if (capture.state == driver::stream_state::blocked && !listed) {
       limbo::queue batch = limbo::prepare({block});

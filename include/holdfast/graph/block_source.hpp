@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+
+#include <holdfast/graph/limbo.hpp>
+
+namespace holdfast::detail {
+
+/// What the ledger needs from its resource.
+class block_source : public std::enable_shared_from_this<block_source> {
+ public:
+  virtual ~block_source() = default;
+
+  /// A block that no queued work uses. It may come back in parts.
+  virtual address acquire(const placement::request& wanted) = 0;
+  /// Takes back a range that no queued work uses.
+  virtual void release(range unused) = 0;
+  /// Acquires exactly this range, which follows an acquired one, if that needs no wait.
+  virtual bool extend(range next) = 0;
+  /// Whether a block may span `at`. Makes no driver call.
+  virtual bool joins(address at) noexcept = 0;
+  /// Gives back what dead graphs left. Runs on a background thread, and may wait.
+  virtual void clean_up_after_graphs() = 0;
+};
+
+}  // namespace holdfast::detail

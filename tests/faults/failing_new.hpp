@@ -1,0 +1,13 @@
+// A replaced operator new that can be made to fail.
+#pragma once
+
+#include <cstdint>
+
+namespace holdfast::test {
+
+/// Fails this thread's `n`-th allocation from now, once; 0 disarms.
+void fail_allocation(std::uint64_t n);
+/// Whether the last armed failure is still to come.
+bool allocation_failure_pending();
+
+}  // namespace holdfast::test
