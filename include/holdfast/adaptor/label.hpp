@@ -41,9 +41,9 @@ class label {
 
 namespace detail {
 
-inline std::string hex(const void* address) {
+inline std::string hex(const void* pointer) {
   std::array<char, 16> digits{};
-  const auto value = reinterpret_cast<std::uintptr_t>(address);
+  const auto value = reinterpret_cast<std::uintptr_t>(pointer);
   char* const end = std::to_chars(digits.data(), digits.data() + digits.size(), value, 16).ptr;
   return std::string("0x").append(digits.data(), end);
 }
