@@ -99,7 +99,7 @@ class Buffer : public fixture {
 };
 
 TEST_F(Buffer, FillsWithElementsOfAnySize) {
-  for (const std::size_t count : {1UL, 7UL, sim::active() ? 1000UL : 3'000'001UL}) {
+  for (const std::size_t count : {1UL, 7UL, 100'001UL}) {
     check_fill<char>('x', count);
     check_fill<short>(0x0102, count);
     check_fill(1.5F, count);

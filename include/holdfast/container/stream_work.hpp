@@ -17,7 +17,32 @@ Word word_at(std::span<const std::byte> pattern, std::size_t offset) noexcept {
   return word;
 }
 
-/// The driver repeats at most four bytes, so a longer pattern is written a column at a time.
+inline void queue_copy(stream_ref stream, void* to, const void* from, std::size_t bytes) {
+  driver::api().memory_copy(reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from),
+                            bytes, stream.get());
+}
+
+/// The driver repeats at most four bytes, so a longer pattern is written a column at a time. That
+/// is some 400 times slower than a plain fill, so it only seeds the block, and copies double it.
+inline void queue_long_fill(stream_ref stream, CUdeviceptr to, std::size_t count,
+                            std::span<const std::byte> pattern) {
+  constexpr std::size_t seed_bytes = 64 << 10;
+  const driver::table& cuda = driver::api();
+  const std::size_t size = pattern.size();
+  const std::size_t rows = count * size <= seed_bytes ? count : (seed_bytes + size - 1) / size;
+  for (std::size_t at = 0; at < size; at += size % 4 == 0 ? 4 : 1) {
+    if (size % 4 == 0) {
+      cuda.fill_rows_32(to + at, size, word_at<unsigned>(pattern, at), 1, rows, stream.get());
+    } else {
+      cuda.fill_rows_8(to + at, size, word_at<unsigned char>(pattern, at), 1, rows, stream.get());
+    }
+  }
+  for (std::size_t done = rows; done < count; done *= 2) {
+    const std::size_t more = count - done < done ? count - done : done;
+    cuda.memory_copy(to + done * size, to, more * size, stream.get());
+  }
+}
+
 inline void queue_fill(stream_ref stream, void* block, std::size_t count,
                        std::span<const std::byte> pattern) {
   const driver::table& cuda = driver::api();
@@ -33,20 +58,9 @@ inline void queue_fill(stream_ref stream, void* block, std::size_t count,
     cuda.fill_16(to, word_at<unsigned short>(pattern, 0), count * size / 2, stream.get());
   } else if (repeats_every(4)) {
     cuda.fill_32(to, word_at<unsigned>(pattern, 0), count * size / 4, stream.get());
-  } else if (size % 4 == 0) {
-    for (std::size_t at = 0; at < size; at += 4) {
-      cuda.fill_rows_32(to + at, size, word_at<unsigned>(pattern, at), 1, count, stream.get());
-    }
   } else {
-    for (std::size_t at = 0; at < size; ++at) {
-      cuda.fill_rows_8(to + at, size, word_at<unsigned char>(pattern, at), 1, count, stream.get());
-    }
+    queue_long_fill(stream, to, count, pattern);
   }
-}
-
-inline void queue_copy(stream_ref stream, void* to, const void* from, std::size_t bytes) {
-  driver::api().memory_copy(reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from),
-                            bytes, stream.get());
 }
 
 /// Refuses a wait that would invalidate a capture. An eager stream may join one.
