@@ -18,6 +18,7 @@ struct pool {
   bool is_default = false;
   bool is_exported = false;
   bool is_imported = false;
+  std::size_t further_imports = 0;
   std::unique_ptr<pool_file> file;  // If it can be shared.
   std::shared_ptr<grants> access = std::make_shared<grants>();
   std::array<int, 3> reuse_policies{1, 1, 1};
@@ -283,6 +284,11 @@ CUresult cuMemPoolDestroy(CUmemoryPool handle) {
   return call(__func__, [&] {
     pool& p = use_pool(handle);
     require(!p.is_default);
+    if (p.further_imports > 0) {
+      require(std::ranges::none_of(regions(), [&](auto& r) { return r.second.owner.get() == &p; }));
+      --p.further_imports;
+      return;
+    }
     p.handle = nullptr;
     drop_cached(p);
     trim(p, 0);
@@ -402,6 +408,7 @@ CUresult cuMemPoolImportFromShareableHandle(CUmemoryPool* out, void* descriptor,
     for (const auto& [handle, earlier] : state().pools.objects) {
       if (!earlier->is_imported || earlier->file->identity() != p->file->identity()) continue;
       required(out) = handle;
+      ++earlier->further_imports;
       return;
     }
     p->props = p->file->properties();

@@ -1,0 +1,77 @@
+// Follows the CCCL that it is built with: see HOLDFAST_CCCL_INCLUDE_DIR.
+#include <holdfast/interop/cccl.hpp>
+
+#include <holdfast/interop/cub.hpp>
+
+#include "support/resources.hpp"
+
+namespace holdfast::test {
+namespace {
+
+using cuda::mr::device_accessible;
+using cuda::mr::host_accessible;
+
+#if CCCL_VERSION < 3001000
+template <class R, class... Properties>
+concept fits = cuda::mr::async_resource_with<R, Properties...>;
+using reference = cuda::mr::async_resource_ref<device_accessible>;
+
+void* take(reference from, cuda::stream_ref s) { return from.allocate_async(mib, 16, s); }
+void give(reference to, cuda::stream_ref s, void* block) { to.deallocate_async(block, mib, 16, s); }
+void* take(reference from) { return from.allocate(mib, 16); }
+void give(reference to, void* block) { to.deallocate(block, mib, 16); }
+#else
+template <class R, class... Properties>
+concept fits = cuda::mr::resource_with<R, Properties...>;
+using reference = cuda::mr::resource_ref<device_accessible>;
+
+void* take(reference from, cuda::stream_ref s) { return from.allocate(s, mib, 16); }
+void give(reference to, cuda::stream_ref s, void* block) { to.deallocate(s, block, mib, 16); }
+void* take(reference from) { return from.allocate_sync(mib, 16); }
+void give(reference to, void* block) { to.deallocate_sync(block, mib, 16); }
+
+static_assert(fits<device_arena, device_accessible> && !fits<device_arena, host_accessible>);
+static_assert(fits<any_pinned_resource, device_accessible, host_accessible>);
+#endif
+
+HOLDFAST_SUITE(Cccl, all_resources);
+
+TYPED_TEST(Cccl, AReferenceAllocatesFromTheResourceEagerlyAndInACapture) {
+  using wrapped = cccl_resource<TypeParam>;
+  static_assert(resource<wrapped> && fits<wrapped, device_accessible>);
+  static_assert(fits<wrapped, host_accessible> == host_accessible_resource<TypeParam>);
+
+  const TypeParam source;
+  const stream s;
+  wrapped held(source);
+  void* ordered = take(held, s.get());
+  void* ready = take(held);
+  EXPECT_EQ(source.stats().used_bytes, 2 * mib);
+  give(held, s.get(), ordered);
+  give(held, ready);
+  {
+    const native_graph recorded(s, [&] { give(held, s.get(), take(held, s.get())); });
+    EXPECT_EQ(source.stats().graph_bytes, mib);
+  }
+  EXPECT_TRUE(held == wrapped(source));
+  EXPECT_TRUE(drains(source));
+}
+
+using CubScratch = fixture;
+
+TEST_F(CubScratch, IsNeverNullAndPassesOnAFailure) {
+  const device_arena gpu;
+  const stream s;
+  int calls = 0;
+  const auto needs_none = [&](void* scratch, std::size_t& bytes) {
+    EXPECT_EQ(scratch != nullptr, ++calls == 2);
+    bytes = 0;
+    return scratch == nullptr ? cudaSuccess : cudaErrorUnknown;
+  };
+  EXPECT_EQ(with_cub_scratch(s, gpu, needs_none), cudaErrorUnknown);
+  EXPECT_EQ(calls, 2);
+  EXPECT_TRUE(drains(gpu));
+}
+
+}  // namespace
+}  // namespace holdfast::test
