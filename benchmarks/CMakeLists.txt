@@ -15,7 +15,14 @@ target_include_directories(holdfast-benchmarks PRIVATE .)
 target_link_libraries(holdfast-benchmarks PRIVATE holdfast::holdfast benchmark::benchmark)
 holdfast_warnings(holdfast-benchmarks)
 
+if(HOLDFAST_BUILD_C_API)
+  target_sources(holdfast-benchmarks PRIVATE contenders/c_api.cpp)
+  target_link_libraries(holdfast-benchmarks PRIVATE holdfast::c)
+  target_compile_definitions(holdfast-benchmarks PRIVATE BENCH_WITH_C_API)
+endif()
+
 include(peers.cmake)
+include(thrust.cmake)
 
 find_program(HOLDFAST_XZ xz)
 if(HOLDFAST_XZ)

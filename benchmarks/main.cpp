@@ -62,9 +62,15 @@ int main(int argc, char** argv) try {
 
   bench::suite all(read_traces({argv + 1, argv + argc}));
   bench::add_holdfast(all);
+#ifdef BENCH_WITH_C_API
+  bench::add_c_api(all);
+#endif
   bench::add_driver(all);
 #ifdef BENCH_WITH_RMM
   bench::add_rmm(all);
+#endif
+#ifdef BENCH_WITH_THRUST
+  bench::add_thrust(all);
 #endif
 #ifdef BENCH_WITH_TORCH
   bench::add_torch(all);

@@ -16,7 +16,7 @@ from typing import Any
 ARENAS = ("device_arena", "pinned_arena", "managed_arena")
 PEER_PREFIXES = ("driver_", "rmm_", "torch")
 NS_PER_UNIT = {"ns": 1.0, "us": 1e3, "ms": 1e6, "s": 1e9}
-COUNTERS = ("spread", "reserved", "taken", "launch_alone_ns", "h2d_gb_per_s")
+COUNTERS = ("spread", "reserved", "taken", "launch_alone_ns", "h2d_gb_per_s", "added_ns")
 UNTIMED = ("trace_footprint/", "trace_limit/")
 
 
@@ -180,6 +180,23 @@ def overhead_goals(results: Results) -> Iterator[Goal]:
             yield Goal(workload, arena.values.get("ns"), rivals, 1.1)
 
 
+def interface_goals(results: Results) -> Iterator[Goal]:
+    for workload in family(results, "buffer"):
+        yield from against(results, workload, "device_arena", 2, speed_up=True)
+    for workload in family(results, "erased_call"):
+        added = figures(results, workload, "added_ns").get("any_resource")
+        yield Goal(f"{workload}, added time", added, {"allowed": 10}, 1)
+    for workload in family(results, "pair"):
+        times = figures(results, workload)
+        if {"c_abi", "device_arena"} <= times.keys():
+            added = (times["c_abi"] - times["device_arena"]) / 2
+            yield Goal(f"{workload}, time that the C ABI adds to a call", added, {"allowed": 10}, 1)
+    for workload in (*family(results, "thrust_sort"), *family(results, "thrust_scan")):
+        # The kernels are the same, so "no slower" can only mean within the noise.
+        tolerance = max(0.02, figures(results, workload, "spread").get("rmm_pool", 0))
+        yield from against(results, workload, "device_arena", 1 + tolerance)
+
+
 def footprint_goals(results: Results) -> Iterator[Goal]:
     traces = family(results, "trace_footprint")
     if not any("device_arena" in results[trace] for trace in traces):
@@ -226,7 +243,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def goal_table(results: Results) -> str:
-    kinds = (speed_goals, overhead_goals, graph_goals, footprint_goals)
+    kinds = (speed_goals, overhead_goals, interface_goals, graph_goals, footprint_goals)
     rows = [goal.row() for kind in kinds for goal in kind(results)] + list(limit_rows(results))
     return table(["Goal", "holdfast", "Best peer", "Ratio", "Bound", "Verdict"], rows)
 

@@ -6,8 +6,10 @@
 namespace bench {
 
 void add_holdfast(suite& all);
+void add_c_api(suite& all);
 void add_driver(suite& all);
 void add_rmm(suite& all);
+void add_thrust(suite& all);
 void add_torch(suite& all);
 
 }  // namespace bench

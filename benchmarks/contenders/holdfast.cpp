@@ -5,6 +5,7 @@
 
 #include "contenders/contenders.hpp"
 #include "workloads/catalog.hpp"
+#include "workloads/interfaces.hpp"
 
 namespace bench {
 namespace {
@@ -34,12 +35,27 @@ class adaptor {
   Resource resource_;
 };
 
+class arena_buffers {
+ public:
+  explicit arena_buffers(sizing) {}
+
+  holdfast::buffer<std::byte> make(CUstream stream, std::size_t bytes) const {
+    return {stream, arena_, bytes};
+  }
+
+ private:
+  holdfast::device_arena arena_;
+};
+
 }  // namespace
 
 void add_holdfast(suite& all) {
   add_device_workloads<adaptor<holdfast::device_arena>>(all, "device_arena");
   add_million_block_churn<adaptor<holdfast::device_arena>>(all, "device_arena");
   add_device_workloads<adaptor<holdfast::device_pool>>(all, "device_pool");
+
+  add_buffer_workloads<arena_buffers>(all, "device_arena");
+  add_erasure_workloads<holdfast::device_arena, holdfast::any_device_resource>(all, "any_resource");
 
   add_pinned_pair<adaptor<holdfast::pinned_arena>>(all, "pinned_arena");
   add_pinned_pair<adaptor<holdfast::pinned_pool>>(all, "pinned_pool");

@@ -1,5 +1,6 @@
 // RMM's sub-allocating resources, called through their own types and not a type-erased reference.
 #include <rmm/aligned.hpp>
+#include <rmm/device_buffer.hpp>
 #include <rmm/mr/arena_memory_resource.hpp>
 #include <rmm/mr/binning_memory_resource.hpp>
 #include <rmm/mr/cuda_memory_resource.hpp>
@@ -13,6 +14,7 @@
 
 #include "contenders/contenders.hpp"
 #include "workloads/catalog.hpp"
+#include "workloads/interfaces.hpp"
 
 namespace bench {
 namespace {
@@ -85,6 +87,15 @@ struct binning : adaptor<rmm::mr::binning_memory_resource> {
                                                  22)) {}
 };
 
+template <class Adaptor>
+struct buffers : Adaptor {
+  using Adaptor::Adaptor;
+
+  rmm::device_buffer make(CUstream stream, std::size_t bytes) const {
+    return rmm::device_buffer(bytes, cuda::stream_ref(stream), this->resource());
+  }
+};
+
 }  // namespace
 
 void add_rmm(suite& all) {
@@ -92,6 +103,9 @@ void add_rmm(suite& all) {
   add_device_workloads<arena>(all, "rmm_arena");
   add_device_workloads<binning>(all, "rmm_binning");
   add_million_block_churn<binning>(all, "rmm_binning");
+  add_buffer_workloads<buffers<pool<rmm::mr::cuda_memory_resource>>>(all, "rmm_pool");
+  add_buffer_workloads<buffers<arena>>(all, "rmm_arena");
+  add_buffer_workloads<buffers<binning>>(all, "rmm_binning");
   add_pinned_pair<pool<rmm::mr::pinned_host_memory_resource>>(all, "rmm_pinned_pool");
   add_managed_pair<pool<rmm::mr::managed_memory_resource>>(all, "rmm_managed_pool");
 }
