@@ -1,6 +1,8 @@
 // Devices and their primary contexts.
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
+#include <utility>
 
 #include "memory.hpp"
 #include "streams.hpp"

@@ -48,7 +48,9 @@ template <class Resource>
 }  // namespace holdfast::test
 
 /// Declares a typed suite with device 0 current.
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define HOLDFAST_SUITE(name, types)                 \
   template <class Resource>                         \
   class name : public ::holdfast::test::fixture {}; \
   TYPED_TEST_SUITE(name, ::holdfast::test::types, )
+// NOLINTEND(bugprone-macro-parentheses)

@@ -1,11 +1,13 @@
 // Writes version 1 of the trace format, which docs/traces.md describes.
 #pragma once
 
+#include <pthread.h>
+
 #include <cerrno>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
+#include <ctime>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -13,7 +15,6 @@
 #include <string>
 #include <string_view>
 #include <system_error>
-#include <thread>
 
 #include <holdfast/adaptor/label.hpp>
 
@@ -54,10 +55,9 @@ class trace_file {
 
     const std::lock_guard lock(mutex_);
     if (!file_) return;
-    const std::chrono::nanoseconds time = std::chrono::steady_clock::now() - start_;
-    const auto thread = threads_.try_emplace(std::this_thread::get_id(), threads_.size() + 1).first;
-    write(std::to_string(time.count()) + ',' + std::to_string(thread->second) + ',' + fields +
-          '\n');
+    const std::int64_t time = now() - start_;
+    const auto thread = threads_.try_emplace(pthread_self(), threads_.size() + 1).first;
+    write(std::to_string(time) + ',' + std::to_string(thread->second) + ',' + fields + '\n');
   }
 
  private:
@@ -84,9 +84,16 @@ class trace_file {
   }
 
   std::string path_;
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  // In nanoseconds. <chrono> would add much to the time that holdfast.hpp takes to compile.
+  static std::int64_t now() noexcept {
+    timespec time{};
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return std::int64_t{time.tv_sec} * 1'000'000'000 + time.tv_nsec;
+  }
+
+  std::int64_t start_ = now();
   std::mutex mutex_;
-  std::map<std::thread::id, std::size_t> threads_;
+  std::map<pthread_t, std::size_t> threads_;
   std::unique_ptr<std::FILE, closer> file_;
 };
 

@@ -61,7 +61,8 @@ class lanes {
     }
     const address block = take(own, wanted);
     for (address more = block; extra > 0 && more != nowhere; --extra) {
-      if ((more = take(own, wanted)) != nowhere) own.cache.stock({more, size});
+      more = take(own, wanted);
+      if (more != nowhere) own.cache.stock({more, size});
     }
     return block;
   }

@@ -35,7 +35,7 @@ struct shortage {
 class [[gnu::visibility("default")]] out_of_memory : public std::bad_alloc {
  public:
   explicit out_of_memory(const shortage& details = {})
-      : details_(details), message_(describe(details)) {}
+      : details_(details), message_(describe(details)) {}  // NOLINT(bugprone-throw-keyword-missing)
 
   const char* what() const noexcept override { return message_.what(); }
   const shortage& details() const noexcept { return details_; }
