@@ -4,6 +4,7 @@
 #include <future>
 #include <list>
 #include <memory_resource>
+#include <optional>
 #include <type_traits>
 #include <vector>
 
@@ -99,9 +100,10 @@ TEST_F(Pmr, WaitsForQueuedWorkRatherThanFail) {
 TEST_F(Pmr, AGraphKeepsWhatWasFreedOnTheBoundStream) {
   pmr_resource memory(s, host);
   buffer<char> target(s, device_arena(), mib);
+  std::optional<bytes> older(std::in_place, mib, 1, &memory);
   native_graph recorded(s, [&] {
-    const bytes data(mib, 1, &memory);
-    copy(s, target.data(), data.data(), mib);
+    copy(s, target.data(), older->data(), mib);
+    older.reset();
   });
   EXPECT_EQ(host.stats().graph_bytes, mib);
   const bytes later(mib, 2, &memory);

@@ -248,12 +248,23 @@ CUresult cuPointerGetAttribute(void* out, CUpointer_attribute attribute, CUdevic
       case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
         return store(out, r.owner ? pool_handle(*r.owner) : nullptr);
       case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
+        // For a pinned pool, the driver answers with an offset and not an address.
         return store(out, r.owner && r.where.type == placement::kind::pinned ? 0 : start);
       case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
         return store(out, r.size);
       default:
         refuse(CUDA_ERROR_NOT_SUPPORTED);
     }
+  });
+}
+
+CUresult cuMemGetAddressRange(CUdeviceptr* begin, size_t* size, CUdeviceptr address) {
+  return call(__func__, [&] {
+    current_context();
+    const auto* found = find_region(address);
+    require(found != nullptr && found->second.usable, CUDA_ERROR_NOT_FOUND);
+    if (begin != nullptr) *begin = found->first;
+    if (size != nullptr) *size = found->second.size;
   });
 }
 

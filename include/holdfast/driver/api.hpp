@@ -60,6 +60,7 @@
     std::size_t, CUstream) \
   X(fill_rows_32, "cuMemsetD2D32Async", CUdeviceptr, std::size_t, unsigned, std::size_t, \
     std::size_t, CUstream) \
+  X(allocation_range, "cuMemGetAddressRange_v2", CUdeviceptr*, std::size_t*, CUdeviceptr) \
   X(pointer_attribute, "cuPointerGetAttribute", void*, CUpointer_attribute, CUdeviceptr) \
   X(managed_allocate, "cuMemAllocManaged", CUdeviceptr*, std::size_t, unsigned) \
   X(managed_advise, "cuMemAdvise_v2", CUdeviceptr, std::size_t, CUmem_advise, CUmemLocation) \
@@ -171,7 +172,8 @@ struct table {
   bool forked = false;
 };
 
-// Filled once, by `load`. Each shared object may have a copy of its own, which does no harm.
+// Filled once, by `load`. Each shared object may have a copy of its own, so use it directly only
+// after a call of `api()` in the same function or object.
 inline constinit table entries;
 
 // The driver does not survive fork(). Swapping the entries costs the hot path no check.

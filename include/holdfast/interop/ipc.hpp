@@ -49,32 +49,21 @@ exported_block export_block(const basic_pool<Kind>& pool, const void* block, std
   const driver::device device(pool.device());
   const auto active = device.activate();
   const auto address = reinterpret_cast<CUdeviceptr>(block);
-  const auto ask = [&](CUpointer_attribute which, void* answer, CUdeviceptr at) {
-    return driver::api().pointer_attribute.unless(CUDA_ERROR_INVALID_VALUE, answer, which, at);
-  };
-  const auto no_such_block = [&] {
-    return std::invalid_argument("holdfast: the pointer and the size of " + std::to_string(bytes) +
-                                 " bytes do not name a block of this pool");
-  };
+  const driver::table& cuda = driver::api();
   CUmemoryPool owner = nullptr;
-  CUdeviceptr begin = 0;
+  CUdeviceptr begin = 0;  // the driver exports only the start of an allocation
   std::size_t size = 0;
-  if (!ask(CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, &owner, address) || owner != pool.get() ||
-      !ask(CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, &begin, address)) {
-    throw no_such_block();
+  cuda.pointer_attribute.unless(CUDA_ERROR_INVALID_VALUE, &owner,
+                                CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, address);
+  if (owner == pool.get()) cuda.allocation_range(&begin, &size, address);
+  if (owner != pool.get() || bytes > begin + size - address) {
+    throw std::invalid_argument("holdfast: the pointer and the size of " + std::to_string(bytes) +
+                                " bytes do not name a block of this pool");
   }
-  // The driver exports only an allocation's start, and does not tell a pinned one's. An aligned
-  // block lies less than its alignment past it.
-  if (Kind == memory_kind::pinned) begin = address - address % default_alignment;
   CUmemPoolPtrExportData allocation{};
-  while (!driver::api().pool_export_block.unless(CUDA_ERROR_INVALID_VALUE, &allocation, begin)) {
-    begin -= default_alignment;
-    if (address - begin >= max_alignment) {
-      throw std::invalid_argument("holdfast: export the pool before its blocks");
-    }
+  if (!cuda.pool_export_block.unless(CUDA_ERROR_INVALID_VALUE, &allocation, begin)) {
+    throw std::invalid_argument("holdfast: export the pool before its blocks");
   }
-  if (!ask(CU_POINTER_ATTRIBUTE_RANGE_SIZE, &size, begin) || bytes > begin + size - address)
-    throw no_such_block();
   return {allocation, begin, address - begin, bytes, static_cast<std::uint64_t>(Kind)};
 }
 
