@@ -6,7 +6,7 @@
 
 static void check(holdfast_status status) {
   if (status == HOLDFAST_OK) return;
-  fprintf(stderr, "%s\n", holdfast_last_error());
+  puts(holdfast_last_error());
   exit(1);
 }
 

@@ -4,11 +4,9 @@
 
 #include <cstdlib>
 #include <filesystem>
-#include <optional>
 #include <stdexcept>
 #include <string>
 #include <system_error>
-#include <utility>
 
 #include <holdfast/adaptor/tracing.hpp>
 #include <holdfast/arena/arena.hpp>
@@ -20,7 +18,7 @@ namespace {
 template <resource R>
 class erased final : public holdfast_resource {
  public:
-  explicit erased(R inner) : inner_(std::move(inner)) {}
+  explicit erased(const R& inner) : inner_(inner) {}
 
   void* allocate(stream_ref stream, std::size_t bytes, std::size_t alignment) override {
     return inner_.allocate(stream, bytes, alignment);
