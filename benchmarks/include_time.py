@@ -40,7 +40,9 @@ def main() -> None:
     command = [arguments.compiler, "-std=c++20", "-O2", *(f"-I{folder}" for folder in folders)]
     command += ["-x", "c++", "-c", "-", "-o", os.devnull]
     try:
-        rounds = [[cpu_seconds(command, h) for h in (OURS, THEIRS)] for _ in range(arguments.rounds)]
+        rounds = [
+            [cpu_seconds(command, h) for h in (OURS, THEIRS)] for _ in range(arguments.rounds)
+        ]
     except (OSError, subprocess.CalledProcessError) as problem:
         sys.exit(f"include_time.py: {problem}")
     ours, theirs = (min(times) for times in zip(*rounds, strict=True))
