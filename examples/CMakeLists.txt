@@ -5,7 +5,7 @@ function(holdfast_example name source)
   holdfast_link_driver(${name})
   holdfast_warnings(${name})
   add_test(NAME example.${name} COMMAND ${HOLDFAST_ON_BEST} $<TARGET_FILE:${name}>)
-  set_tests_properties(example.${name} PROPERTIES TIMEOUT 60 LABELS example)
+  set_tests_properties(example.${name} PROPERTIES TIMEOUT 60 LABELS example RESOURCE_LOCK gpu)
 endfunction()
 
 holdfast_example(quick_start quick_start.cpp)

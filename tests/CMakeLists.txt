@@ -2,6 +2,7 @@ set(INSTALL_GTEST OFF)
 holdfast_dependency(GTest
   https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz)
 include(GoogleTest)
+find_program(HOLDFAST_COMPUTE_SANITIZER compute-sanitizer HINTS ${HOLDFAST_CUDA_INCLUDE_DIR}/../bin)
 
 add_library(holdfast_test_support STATIC support/support.cpp support/kernels.cpp)
 target_include_directories(holdfast_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
@@ -22,7 +23,7 @@ function(holdfast_test name)
                        PROPERTIES TIMEOUT 120 LABELS sim.${name})
   if(HOLDFAST_HAS_GPU AND NOT arg_SIM_ONLY)
     add_test(NAME gpu.${name} COMMAND $<TARGET_FILE:${target}>)
-    set_tests_properties(gpu.${name} PROPERTIES TIMEOUT 240 LABELS gpu)
+    set_tests_properties(gpu.${name} PROPERTIES TIMEOUT 240 LABELS gpu RESOURCE_LOCK gpu)
   endif()
 endfunction()
 

@@ -1,10 +1,17 @@
 #include <holdfast/holdfast.hpp>
 
-void* allocate_in_second_file(const holdfast::pinned_arena& host, std::size_t bytes);
+#include <utility>
+
+void* finish_and_allocate(holdfast::graph graph, holdfast::stream stream,
+                          const holdfast::pinned_arena& host);
 
 int main() {
   const holdfast::pinned_arena host;
-  void* const block = allocate_in_second_file(host, 4096);
+  holdfast::stream stream;
+  auto graph =
+      holdfast::graph::capture(stream, [&] { holdfast::buffer<int>(stream, host, 1).fill(1); });
+  graph.instantiate();
+  void* const block = finish_and_allocate(std::move(graph), std::move(stream), host);
   const bool counted = host.stats().used_bytes == 4096;
   host.deallocate_sync(block, 4096);
   return counted ? 0 : 1;

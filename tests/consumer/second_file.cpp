@@ -1,6 +1,9 @@
-// A second file, so that anything in the headers that is not inline fails to link.
+// A shared object with hidden symbols, and so with its own copy of everything in the headers.
 #include <holdfast/holdfast.hpp>
 
-void* allocate_in_second_file(const holdfast::pinned_arena& host, std::size_t bytes) {
-  return host.allocate_sync(bytes);
+[[gnu::visibility("default")]] void* finish_and_allocate(holdfast::graph graph,
+                                                         holdfast::stream stream,
+                                                         const holdfast::pinned_arena& host) {
+  graph.launch(stream);
+  return host.allocate_sync(4096);
 }

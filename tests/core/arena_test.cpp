@@ -197,4 +197,13 @@ TEST_F(PinnedArena, WorksWhereHostMemoryCannotBeRegistered) {
   });
 }
 
+TYPED_TEST(Arena, RefusesABlockThatItNoLongerHas) {
+  const TypeParam arena;
+  void* const block = arena.allocate_sync(mib);
+  arena.deallocate_sync(block, mib);
+  arena.trim();
+  arena.deallocate_sync(block, mib);
+  EXPECT_EQ(take_diagnostics().size(), 1U);
+}
+
 }  // namespace holdfast::test

@@ -118,6 +118,18 @@ TYPED_TEST(GraphMemory, AnOlderBlockWaitsForEarlierWorkEvenIfTheGraphNeverRuns) 
   EXPECT_TRUE(drains(resource));
 }
 
+TYPED_TEST(GraphMemory, AUseRecordedInACaptureCoversThatStreamsEarlierWork) {
+  const TypeParam resource;
+  const stream s;
+  const stream side;
+  void* const block = resource.allocate_sync(mib);
+  const gate stall(side);
+  fill(side, block, mib, 1);
+  graph::capture(side, [&] { resource.record_use(side, block, mib); });
+  resource.deallocate(s, block, mib);
+  EXPECT_TRUE(is_kept(resource, s, block));
+}
+
 TYPED_TEST(GraphMemory, AnEagerFreeOfAGraphsBlockWaitsForItsStreamToo) {
   const TypeParam resource;
   const stream s;

@@ -113,4 +113,32 @@ TYPED_TEST(Graph, ItsWholeLifeHarmsNoOtherCapture) {
   EXPECT_TRUE(this->delivers(2));
 }
 
+TYPED_TEST(Graph, LaunchesStayInTurnAcrossEveryReplacement) {
+  graph g = this->relay(1);
+  graph newer = this->relay(2);
+  g.instantiate();
+  newer.instantiate();
+  gate stall(this->s);
+  newer.launch(this->s);
+  newer.instantiate();
+  g.update(std::move(newer));
+  g.launch(this->other);
+  stall.open_after_ms(20);
+  synchronize(this->other);
+  EXPECT_TRUE(stall.is_open());
+}
+
+TYPED_TEST(Graph, EventsStayFewOverManyGraphsAndRecordedUses) {
+  const buffer<char> workspace(this->s, this->resource, kib);
+  for (int round = 0; round < 300; ++round) {
+    graph g = graph::capture(this->s, [&] { fill(this->s, this->result, 4, 1); });
+    workspace.attach(g);
+    g.launch(this->s);
+    buffer<char>(this->s, this->resource, 1).record_use(this->other);
+    CU(cuCtxSynchronize());
+  }
+  EXPECT_LE(sim::live().events, 20U);
+  EXPECT_LE(this->resource.stats().pending_bytes, 64 * kib);
+}
+
 }  // namespace holdfast::test

@@ -70,6 +70,7 @@ TEST_F(DevicePool, GivesTheDriversMemoryNodesOnRequest) {
     native_graph graph(s, [&] {
       void* const scratch = pool.allocate(s, kib);
       fill(s, scratch, kib, 5);
+      EXPECT_THROW(pool.record_use(s, scratch, kib), std::invalid_argument);
       copy(s, older, scratch, kib);
       pool.deallocate(s, scratch, kib);
       pool.deallocate(s, older, kib);
@@ -98,6 +99,20 @@ TEST_F(PinnedPool, KernelsReadAndWriteItCreatedOrDefaultWithOrWithoutANode) {
     EXPECT_EQ(*word, 42U);
     pool.deallocate(s, word, 4);
   }
+}
+
+TYPED_TEST(Pool, OnlyBlocksCountAgainstTheLimit) {
+  const TypeParam pool({.limit = 8 * mib});
+  const stream s;
+  pool.deallocate(s, pool.allocate(s, 8 * mib, 4 * kib), 8 * mib);
+  void* output = nullptr;
+  graph::capture(s, [&] {
+    pool.deallocate(s, pool.allocate(s, 6 * mib), 6 * mib);
+    output = pool.allocate(s, mib);
+  });
+  EXPECT_NO_THROW(buffer<char>(s, pool, 7 * mib));
+  pool.deallocate(s, output, mib);
+  EXPECT_TRUE(drains(pool));
 }
 
 }  // namespace holdfast::test

@@ -161,4 +161,37 @@ TEST_F(DeviceArenaPressure, TheDevicesEndIsLikeALimit) {
   EXPECT_TRUE(drains(arena));
 }
 
+TYPED_TEST(Pressure, TheMemoryOfAGraphThatDiesWhileRunningIsTakenBack) {
+  const TypeParam resource({.limit = 8 * mib});
+  const stream s;
+  native_graph dying(s, [&] { buffer<char>(s, resource, 6 * mib).fill(1); });
+  dying.launch(s);
+  dying.destroy();
+  synchronize(s);
+  EXPECT_NO_THROW(buffer<char>(s, resource, 6 * mib));
+}
+
+TYPED_TEST(Pressure, AnyLimitCanBeReservedAtOnce) {
+  const TypeParam resource(
+      {.limit = 10'000'000 / 256 * 256, .initial_size = 10'000'000 / 256 * 256});
+  EXPECT_GE(resource.stats().reserved_bytes, 8 * mib);
+}
+
+TYPED_TEST(Pressure, AFreeThatAnotherThreadIsCollectingIsNotMissed) {
+  const TypeParam resource({.limit = 8 * mib});
+  const std::jthread collector([&](const std::stop_token& stop) {
+    use_device();
+    const stream own;
+    while (!stop.stop_requested()) buffer<char>(own, resource, 1).record_use(own);
+  });
+  const stream s;
+  for (int round = 0; round < 300; ++round) {
+    buffer<char> most(s, resource, 6 * mib);
+    fill(s, most.data(), kib, 1);
+    most.record_use(s);
+    if (round % 50 == 0) resource.trim();
+  }
+  EXPECT_LE(resource.stats().used_bytes, kib);
+}
+
 }  // namespace holdfast::test

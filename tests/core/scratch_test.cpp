@@ -116,4 +116,25 @@ TYPED_TEST(Scratch, ElevenGraphsThatNeverOverlapCostAsMuchAsTheLargest) {
   EXPECT_TRUE(drains(resource));
 }
 
+TYPED_TEST(Scratch, AGroupThatIsCapturedAgainAndAgainReusesItsFreedOutputs) {
+  const TypeParam resource;
+  const stream s;
+  const scratch_group group;
+  graph current;
+  for (int round = 0; round < 100; ++round) {
+    void* output = nullptr;
+    current.update(graph::capture(s, [&] {
+      group.join(s);
+      temporary(resource, s, 8 * mib);
+      fill(s, output = resource.allocate(s, 8 * mib), 4, 1);
+    }));
+    current.launch(s);
+    resource.deallocate(s, output, 8 * mib);
+    if (round < 99) synchronize(s);
+  }
+  EXPECT_LE(resource.stats().peak_used_bytes, 32 * mib);
+  current = {};
+  EXPECT_TRUE(drains(resource));
+}
+
 }  // namespace holdfast::test

@@ -82,4 +82,19 @@ TYPED_TEST(TwoDevices, OtherDevicesHaveAccessOnlyWhenAskedFor) {
   EXPECT_FALSE(resource.accessible_from(1));
 }
 
+TYPED_TEST(TwoDevices, AFreeInAFailedCaptureWaitsForTheStreamsOwnDevice) {
+  const TypeParam resource;
+  const stream peer(1);
+  void* const block = resource.allocate_sync(mib);
+  gate stall(peer);
+  CU(cuStreamBeginCapture(peer.get(), CU_STREAM_CAPTURE_MODE_RELAXED));
+  EXPECT_NE(cuStreamQuery(peer.get()), CUDA_SUCCESS);
+  resource.deallocate(peer, block, mib);
+  CUgraph none = nullptr;
+  EXPECT_NE(cuStreamEndCapture(peer.get(), &none), CUDA_SUCCESS);
+  stall.open_after_ms(30);
+  resource.trim();
+  EXPECT_TRUE(stall.is_open());
+}
+
 }  // namespace holdfast::test

@@ -11,7 +11,7 @@ add_test(NAME sim.exits_silently COMMAND ${HOLDFAST_ON_SIM} ${repeat} -DRUNS=200
 set_tests_properties(sim.exits_silently PROPERTIES TIMEOUT 300 LABELS sim)
 if(HOLDFAST_HAS_GPU)
   add_test(NAME gpu.exits_silently COMMAND ${repeat} -DRUNS=10 ${script})
-  set_tests_properties(gpu.exits_silently PROPERTIES TIMEOUT 120 LABELS gpu)
+  set_tests_properties(gpu.exits_silently PROPERTIES TIMEOUT 120 LABELS gpu RESOURCE_LOCK gpu)
 else()
   # The program starts without a driver, and its first use gives an error that it can catch.
   add_test(NAME no_driver COMMAND holdfast_exit_program)

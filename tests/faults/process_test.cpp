@@ -87,6 +87,8 @@ TEST(Process, DestructorsSurviveADeviceReset) {
         later = std::make_unique<in_use<device_arena>>();
       }
       EXPECT_TRUE(throws_saying<error>([&] { all->a.resource.trim(); }, "was reset"));
+      EXPECT_TRUE(
+          throws_saying<error>([&] { (void)all->b.resource.allocate_sync(1); }, "was reset"));
       all.reset();
       if (used_again) later->s.synchronize();
     });

@@ -74,8 +74,9 @@ struct tenancy {
   frontier uses;
   frontier captured_uses;  // in the capture that is under way, or that freed it
   std::vector<std::shared_ptr<graph_life>> holders;
-  const graph_life* scratch_of = nullptr;  // the holder that may use the bytes again
-  bool shares_bytes = false;               // with scratch that a graph still writes
+  std::vector<const graph_life*> scratch_users;  // the holders that had the bytes as scratch
+  const graph_life* scratch_of = nullptr;        // the holder that may use the bytes again
+  bool shares_bytes = false;                     // with scratch that a graph still writes
 
   bool is_held_by(const std::shared_ptr<graph_life>& graph) const {
     return std::ranges::find(holders, graph) != holders.end();
@@ -107,8 +108,13 @@ inline frontier check_succession(const tenancy& last, tenancy& next, const claim
   frontier work = last.uses;
   for (const auto& graph : last.holders) {
     if (graph->over()) continue;
-    if (is_scratch) {
+    // A block that outlived its capture goes back to the group whose scratch it lay on.
+    const bool is_groups = by.capture != nullptr && graph->group != 0 &&
+                           graph->group == by.capture->group &&
+                           std::ranges::count(last.scratch_users, graph.get()) != 0;
+    if (is_scratch || is_groups) {
       next.hold(graph);
+      next.scratch_users.push_back(graph.get());
       next.shares_bytes = true;
     } else {
       require(!graph->launchable, "a living graph's memory went to somebody else");

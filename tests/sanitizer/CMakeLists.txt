@@ -12,13 +12,12 @@ target_link_libraries(holdfast_sanitized_program PRIVATE holdfast_test_support)
 holdfast_link_driver(holdfast_sanitized_program)
 holdfast_warnings(holdfast_sanitized_program)
 
-find_program(HOLDFAST_COMPUTE_SANITIZER compute-sanitizer HINTS ${HOLDFAST_CUDA_INCLUDE_DIR}/../bin)
 function(holdfast_sanitizer_test case expected)
   add_test(NAME gpu.sanitizer.${case}
     COMMAND ${HOLDFAST_COMPUTE_SANITIZER} --nvtx yes --report-api-errors no
             $<TARGET_FILE:holdfast_sanitized_program> --gtest_filter=*.${case})
   set_tests_properties(gpu.sanitizer.${case} PROPERTIES
-    PASS_REGULAR_EXPRESSION "${expected}" TIMEOUT 120 LABELS gpu)
+    PASS_REGULAR_EXPRESSION "${expected}" TIMEOUT 120 LABELS gpu RESOURCE_LOCK gpu)
   if(NOT HOLDFAST_HAS_GPU OR NOT HOLDFAST_COMPUTE_SANITIZER)
     set_tests_properties(gpu.sanitizer.${case} PROPERTIES DISABLED ON)
   endif()

@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include <holdfast/arena/state.hpp>
-#include <holdfast/resource/handle.hpp>
+#include <holdfast/arena/arena_state.hpp>
+#include <holdfast/resource/resource_handle.hpp>
 
 namespace holdfast {
 

@@ -10,7 +10,8 @@
 #include <vector>
 
 #include <holdfast/arena/heap.hpp>
-#include <holdfast/graph/limbo.hpp>
+#include <holdfast/core/observer.hpp>
+#include <holdfast/driver/device.hpp>
 
 namespace holdfast::detail {
 
@@ -30,6 +31,8 @@ class backing {
   virtual range grow(const placement::request& wanted, const widener& widen) = 0;
   /// Likewise, but it must begin at `next.begin`.
   virtual range extend(range /*next*/) { return {}; }
+  /// How much of a limit can be reserved.
+  virtual std::size_t whole_extents(std::size_t bytes) const noexcept = 0;
   /// Whether giving an extent back waits for the device.
   virtual bool release_waits() const noexcept = 0;
   virtual void set_access(int ordinal, bool granted) = 0;

@@ -118,7 +118,7 @@ class lane_table {
   static constexpr std::size_t neighbourhood = 8;
 
   static std::size_t slot_of(driver::stream_id stream, std::size_t step) noexcept {
-    return (((stream * 0x9e3779b97f4a7c15) >> 56) + step) % capacity;
+    return (placement::hash(stream, 8) + step) % capacity;
   }
 
   // An empty slot, or else the first whose lane has not been used since it was last considered.

@@ -49,6 +49,10 @@ class mapped_backing final : public backing {
     return map(found);
   }
 
+  std::size_t whole_extents(std::size_t bytes) const noexcept override {
+    return placement::round_down(bytes, granule_);
+  }
+
   bool release_waits() const noexcept override { return false; }
 
   void set_access(int ordinal, bool granted) override {
@@ -165,7 +169,7 @@ class mapped_backing final : public backing {
       if (size <= std::max(least, granule_)) return false;
     }
     try {
-      heap_.joins.add(begin, wanted.zone);
+      heap_.joins.add({begin, size}, wanted.zone);
     } catch (...) {
       driver::api().address_free.or_report(begin, size);
       throw;

@@ -16,6 +16,7 @@
 #include <string>
 
 #include <holdfast/arena/segment_backing.hpp>
+#include <holdfast/core/host_memory.hpp>
 
 namespace holdfast::detail {
 
@@ -51,6 +52,7 @@ class pinned_backing final : public segment_backing {
   }
 
   address allocate(std::size_t size) override {
+    if (!host_can_spare(size)) return nowhere;
     const driver::table& cuda = driver::api();
     if (!registers_) {
       void* made = nullptr;

@@ -27,6 +27,10 @@ class segment_backing : public backing {
     return made.size == 0 && size != least ? add(least, wanted.zone) : made;
   }
 
+  std::size_t whole_extents(std::size_t bytes) const noexcept override {
+    return placement::round_down(bytes, granule_);
+  }
+
   bool release_waits() const noexcept override { return true; }
 
   // Pinned and managed segments are open to every device; the driver has no way to close them.
@@ -57,7 +61,7 @@ class segment_backing : public backing {
     const address begin = allocate(size);
     if (begin == nowhere) return {};
     try {
-      heap_.joins.add(begin, where);
+      heap_.joins.add({begin, size}, where);
     } catch (...) {
       free({begin, size});
       throw;
@@ -78,7 +82,7 @@ class segment_backing : public backing {
     try {
       free(segment);
     } catch (...) {
-      heap_.joins.add(segment.begin, where);
+      heap_.joins.add(segment, where);
       throw;
     }
   }

@@ -3,48 +3,20 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <utility>
 #include <vector>
 
-#include <holdfast/placement/range.hpp>
+#include <holdfast/arena/size_class.hpp>
 
 namespace holdfast::detail {
-
-/// Small sizes are rounded: to 256 bytes up to 4 KiB, then to one of eight steps a doubling.
-struct size_class {
-  static constexpr unsigned count = 48;
-
-  static constexpr unsigned of(std::size_t bytes) noexcept {
-    const auto units = static_cast<unsigned>((bytes - 1) / placement::unit);
-    const auto shift = static_cast<unsigned>(28 - std::countl_zero(units | 15));
-    return 8 * shift + (units >> shift);
-  }
-
-  static constexpr std::size_t size(unsigned index) noexcept {
-    const unsigned shift = index < 16 ? 0 : index / 8 - 1;
-    return (std::size_t{index - 8 * shift + 1} << shift) * placement::unit;
-  }
-
-  /// Larger sizes are rounded to 256 bytes. Without a branch: which kind comes next is a coin toss.
-  static constexpr std::size_t round(std::size_t bytes) noexcept {
-    const int shift = 60 - std::countl_zero(((bytes - 1) / placement::unit) | 15);
-    const std::size_t step = placement::unit << (shift & -int{shift <= 4});
-    return ((bytes - 1) | (step - 1)) + 1;
-  }
-};
-static_assert(size_class::of(placement::largest_small_block) == size_class::count - 1);
 
 /// Bins hold small blocks that the stream may take at once. The outbox holds blocks on their way to
 /// a merge. With `reuses_frees` off, for memory that the CPU touches, a freed block only ever
 /// enters the outbox and is never taken from there.
 class stream_cache {
-  using address = placement::address;
-  using range = placement::range;
-
  public:
   explicit stream_cache(bool reuses_frees) noexcept : reuses_frees_(reuses_frees) {}
 
@@ -142,9 +114,7 @@ class stream_cache {
  private:
   static constexpr std::size_t bin_depth = 32;
   static constexpr std::size_t refill_bytes = 128 << 10;
-  std::uint8_t& latest_of(std::size_t size) noexcept {
-    return latest_[(size * 0x9e3779b97f4a7c15) >> 58];
-  }
+  std::uint8_t& latest_of(std::size_t size) noexcept { return latest_[placement::hash(size, 6)]; }
 
   address take_from_outbox(std::size_t size) noexcept {
     std::uint8_t& latest = latest_of(size);

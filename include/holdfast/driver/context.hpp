@@ -9,7 +9,9 @@ namespace holdfast::driver {
 class context {
  public:
   context() = default;
-  explicit context(CUcontext handle) : handle_(handle) { api().context_id(handle, &id_); }
+  explicit context(CUcontext handle) : cuda_(&api()), handle_(handle) {
+    api().context_id(handle, &id_);
+  }
 
   /// Legal whether or not the stream is capturing.
   static context of(CUstream stream) {
@@ -24,12 +26,17 @@ class context {
 
   CUcontext get() const noexcept { return handle_; }
   explicit operator bool() const noexcept { return handle_ != nullptr; }
-  bool operator==(const context&) const = default;
+  bool operator==(const context& other) const noexcept {
+    return handle_ == other.handle_ && id_ == other.id_;
+  }
+
+  /// A table that is loaded, even in a shared object that has not loaded its own.
+  const table& cuda() const noexcept { return *cuda_; }
 
   /// False after a reset, a fork or the driver's shutdown: the context's handles are then stale.
   bool alive() const noexcept {
     unsigned long long id = id_;
-    const CUresult code = entries.context_id.raw(handle_, &id);
+    const CUresult code = cuda_->context_id.raw(handle_, &id);
     return id == id_ && code != CUDA_ERROR_CONTEXT_IS_DESTROYED &&
            code != CUDA_ERROR_INVALID_CONTEXT && code != CUDA_ERROR_DEINITIALIZED &&
            code != CUDA_ERROR_NOT_INITIALIZED;
@@ -53,6 +60,7 @@ class context {
   }
 
  private:
+  const table* cuda_ = &entries;
   CUcontext handle_ = nullptr;
   unsigned long long id_ = 0;
 };

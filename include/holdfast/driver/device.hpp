@@ -80,12 +80,16 @@ class device {
                 "device " + std::to_string(ordinal_) + " does not support " + name);
   }
 
-  [[nodiscard]] scope activate() const {
+  void require_alive() const {
     if (!primary_.alive()) {
       refuse_if_forked();
       throw error(CUDA_ERROR_CONTEXT_IS_DESTROYED,
                   "device " + std::to_string(ordinal_) + " was reset, or CUDA has shut down");
     }
+  }
+
+  [[nodiscard]] scope activate() const {
+    require_alive();
     return scope(primary_.get());
   }
 
@@ -105,7 +109,7 @@ class device {
 
  private:
   void release() const noexcept {
-    clean_up([&] { entries.primary_release.or_report(ordinal_); });
+    clean_up([&] { api().primary_release.or_report(ordinal_); });
   }
 
   int ordinal_;

@@ -17,6 +17,8 @@ class block_source : public std::enable_shared_from_this<block_source> {
   virtual void release(range unused) = 0;
   /// Acquires exactly this range, which follows an acquired one, if that needs no wait.
   virtual bool extend(range next) = 0;
+  /// Takes back from limbo a little of what has finished.
+  virtual void collect_some() = 0;
   /// Whether a block may span `at`. Makes no driver call.
   virtual bool joins(address at) noexcept = 0;
   /// Gives back what dead graphs left. Runs on a background thread, and may wait.

@@ -36,6 +36,11 @@ struct free_point {
     return {now.id, now.frontier[0], {now.frontier + 1, now.frontier + now.width}};
   }
 
+  /// No later node of that capture follows it; only later captures do.
+  static free_point after_all_of(cuuint64_t capture) noexcept {
+    return {capture, reinterpret_cast<CUgraphNode>(~std::uintptr_t{0}), {}};
+  }
+
   /// Whether nothing has been captured on the stream since, which needs no look at the graph.
   bool is(const driver::capture& now) const noexcept {
     return capture == now.id && now.width == 1 && last_node == now.frontier[0] &&
@@ -154,12 +159,16 @@ class capture_order {
       return a.chain != b.chain ? a.chain < b.chain : a.step > b.step;
     });
     const auto same_chain = [](chain_step a, chain_step b) { return a.chain == b.chain; };
+    const auto end = std::unique(all.begin(), all.end(), same_chain);
+    // Forgetting the oldest chains only forgoes some reuse, and keeps very wide graphs linear.
     return std::make_shared<const std::vector<chain_step>>(
-        all.begin(), std::unique(all.begin(), all.end(), same_chain));
+        end - std::min(end - all.begin(), widest_clock), end);
   }
 
   bool is_tail(chain_step node) const noexcept { return tails_[node.chain] == node.step; }
   chain_step extend(std::uint32_t chain) noexcept { return {chain, ++tails_[chain]}; }
+
+  static constexpr std::ptrdiff_t widest_clock = 256;
 
   std::mutex mutex_;
   std::unordered_map<CUgraphNode, history> nodes_;

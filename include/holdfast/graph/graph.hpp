@@ -66,19 +66,18 @@ class graph {
   /// The first launch does this by itself. Call it again after changing the native graph.
   void instantiate() {
     const auto active = activate();
-    const detail::fence old_launches = executable_ != nullptr ? fence_launches() : nullptr;
+    if (executable_ != nullptr) replaced_launches_ = {fence_launches()};
     CUgraphExec fresh = nullptr;
     without_user_object([&] { driver::api().graph_instantiate(&fresh, graph_, 0); });
     if (executable_ != nullptr) driver::api().executable_destroy.or_report(executable_);
     executable_ = fresh;
-    replaced_launches_ = old_launches;
   }
 
   void launch(stream_ref stream) {
-    if (executable_ == nullptr || replaced_launches_) [[unlikely]] {
+    if (executable_ == nullptr || !replaced_launches_.empty()) [[unlikely]] {
       return prepare_and_launch(stream);
     }
-    driver::entries.executable_launch(executable_, stream.get());
+    context_.cuda().executable_launch(executable_, stream.get());
   }
 
   /// Becomes `newer`. The executable is updated in place if the driver allows it, and is otherwise
@@ -86,9 +85,8 @@ class graph {
   void update(graph newer) {
     const auto active = newer.activate();
     if (executable_ != nullptr) {
-      const detail::fence old_launches = fence_launches();
+      newer.replaced_launches_.push_back(fence_launches());
       if (newer.executable_ == nullptr && !hand_executable_to(newer)) newer.instantiate();
-      newer.replaced_launches_ = old_launches;
     }
     swap(newer);
   }
@@ -132,9 +130,9 @@ class graph {
   // joins that queue.
   void prepare_and_launch(stream_ref stream) {
     if (executable_ == nullptr) instantiate();
-    if (replaced_launches_) replaced_launches_->precede(stream);
+    for (const detail::fence& each : replaced_launches_) each->precede(stream);
     driver::api().executable_launch(executable_, stream.get());
-    replaced_launches_ = nullptr;
+    replaced_launches_.clear();
   }
 
   // An upload is ordered behind the executable's launches, on whichever streams they run. That
@@ -142,7 +140,7 @@ class graph {
   detail::fence fence_launches() {
     const auto active = activate();
     const stream aside(context_);
-    if (replaced_launches_) replaced_launches_->precede(aside);
+    for (const detail::fence& each : replaced_launches_) each->precede(aside);
     driver::api().executable_upload(executable_, aside.get());
     detail::fence after = detail::fence_on(aside);
     keeper_->outlast({{after}, {}});
@@ -191,7 +189,7 @@ class graph {
   CUgraphExec executable_ = nullptr;
   std::shared_ptr<detail::keeper> keeper_;
   CUuserObject exposed_ = nullptr;
-  detail::fence replaced_launches_;
+  std::vector<detail::fence> replaced_launches_;
 };
 
 }  // namespace holdfast

@@ -81,10 +81,10 @@ class keeper {
     return *holds_.emplace_back(key, make()).second;
   }
 
-  /// Where device blocks that are born in the capture belong: here, or with its scratch group.
-  keeper& scratch_keeper() {
+  /// The keeper of the capture's scratch group, or null.
+  keeper* group() {
     const std::lock_guard lock(mutex_);
-    return group_ ? *group_ : *this;
+    return group_.get();
   }
 
   /// False if the capture is in another group already.

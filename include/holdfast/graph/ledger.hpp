@@ -36,17 +36,23 @@ class ledger {
 
   std::size_t graph_bytes() const noexcept { return graph_bytes_.load(); }
 
+  /// How many holds have ended.
+  std::size_t endings() const noexcept { return endings_.load(); }
+
   address allocate_in(const driver::capture& capture, const placement::request& wanted) {
     if (const address block = reuse_just_freed(capture, wanted); block != nowhere) return block;
+    source_.collect_some();
     const auto graph = keeper::of(capture);
-    account& home = account_of(reuses_scratch_ ? graph->scratch_keeper() : *graph);
-    const birth born{capture.id, reuses_scratch_ ? &home : nullptr};
+
+    birth born{capture.id, &account_of(*graph), nullptr, reuses_scratch_};
+    if (keeper* const group = reuses_scratch_ ? graph->group() : nullptr)
+      born.group = &account_of(*group);
     if (reuses_scratch_) {
       const address block = reuse(graph->order, capture, wanted, born);
       if (block != nowhere) return block;
     }
     const range block{source_.acquire(wanted), wanted.size};
-    release_on_failure(block, [&] { admit(block, home, born); });
+    release_on_failure(block, [&] { admit(block, born); });
     return block.begin;
   }
 
@@ -58,9 +64,10 @@ class ledger {
       return free_older_block(*keeper::of(capture), block, driver::context::of(stream.get()));
     }
     entry& listed = checked(found->second, block);
-    if (account* home = listed.born.scratch_of; home != nullptr && listed.work.empty()) {
-      home->scratch_for(block.size).add(block, free_point::at(capture));
-      home->blocks.erase(block.begin);
+    if (const birth& born = listed.born; born.reusable && listed.work.empty()) {
+      born.scratch_for(block.size).add(block, free_point::at(capture));
+      born.graph->blocks.erase(block.begin);
+      if (born.group != nullptr) born.group->blocks.erase(block.begin);
       graph_bytes_ += block.size;
       last_free_ = listed.born;
       entries_.erase(found);
@@ -76,15 +83,45 @@ class ledger {
     return entries_.contains(block);
   }
 
+  bool born_in(const driver::capture& capture, address block) const {
+    const std::lock_guard lock(mutex_);
+    const auto found = entries_.find(block);
+    return found != entries_.end() && found->second.born.capture == capture.id;
+  }
+
   /// Frees a block behind `work`, and behind whatever else the ledger knows to use it.
   void free_after(range block, const prior_work& work) {
     limbo::queue batch = limbo::prepare({block});
     const std::lock_guard lock(mutex_);
     entry& listed = live_entry(block);
     listed.work.add(work);
-    if (listed.holders == 0) return retire(block.begin, std::move(batch));
     listed.freed = true;
     graph_bytes_ += block.size;
+    move_on_if_unheld(block.begin, listed, std::move(batch));
+  }
+
+  /// Note [Back to the group]
+  /// A block that outlived its capture may lie on scratch of the group's other graphs, so it cannot
+  /// return to the resource. Once it is freed and its own graph is gone, it goes through limbo,
+  /// still listed, and becomes scratch here. False for any other range that leaves limbo.
+  bool reclaim(range finished) {
+    if (!may_list(finished.begin)) return false;
+    const std::lock_guard lock(mutex_);
+    const auto found = entries_.find(finished.begin);
+    if (found == entries_.end() || !found->second.in_limbo) return false;
+    entry& listed = found->second;
+    if (account* const group = listed.born.group) {
+      group->scratch_for(finished.size)
+          .add(finished, free_point::after_all_of(*listed.born.capture));
+      group->blocks.erase(finished.begin);
+      graph_bytes_ += finished.size;
+    } else {  // the group has died meanwhile, and may have left launches to wait for
+      limbo::queue batch = limbo::prepare({finished});
+      batch.front().work = std::move(listed.work);
+      limbo_.add(std::move(batch));
+    }
+    erase(finished.begin);
+    return true;
   }
 
   /// The block's free must also wait for `work`.
@@ -95,11 +132,12 @@ class ledger {
   }
 
   void attach(keeper& graph, range block) {
+    drop_finished([&] { return &live_entry(block).work; });
     account& holder = account_of(graph);
     const std::lock_guard lock(mutex_);
     entry& listed = live_entry(block);
     add_holder(listed, block, holder);
-    listed.born.scratch_of = nullptr;
+    listed.born.reusable = false;
   }
 
   /// Lists a block until it is freed, so that it comes back through `block_source::release`.
@@ -132,7 +170,7 @@ class ledger {
       for (const scratch& pieces : each->scratches) pieces.list(kept);
     }
     for (const auto& [begin, listed] : entries_) {
-      if (listed.freed) kept.push_back({begin, listed.size});
+      if (listed.freed && !listed.in_limbo) kept.push_back({begin, listed.size});
     }
     return kept;
   }
@@ -164,7 +202,13 @@ class ledger {
 
   struct birth {
     std::optional<cuuint64_t> capture;
-    account* scratch_of = nullptr;  // null if a free in that capture may not be reused
+    account* graph = nullptr;  // valid while the capture is under way
+    account* group = nullptr;  // of its scratch group, while that lives
+    bool reusable = false;     // if it is freed in the same capture
+
+    scratch& scratch_for(std::size_t size) const noexcept {
+      return (group != nullptr ? group : graph)->scratch_for(size);
+    }
   };
 
   struct entry {
@@ -174,6 +218,7 @@ class ledger {
     unsigned holders = 0;
     bool freed = false;
     bool tracked = false;
+    bool in_limbo = false;  // see Note [Back to the group]
   };
 
   // Unfenced blocks return only with a device-wide wait. A program that captures again and again
@@ -205,7 +250,7 @@ class ledger {
   address reuse_just_freed(const driver::capture& now, const placement::request& wanted) {
     const std::lock_guard lock(mutex_);
     if (last_free_.capture != now.id) return nowhere;
-    scratch& pieces = last_free_.scratch_of->scratch_for(wanted.size);
+    scratch& pieces = last_free_.scratch_for(wanted.size);
     const range block{pieces.just_freed(wanted, now), wanted.size};
     if (block.begin != nowhere) take_scratch(block, last_free_);
     return block.begin;
@@ -213,7 +258,7 @@ class ledger {
 
   address reuse(capture_order& order, const driver::capture& now, const placement::request& wanted,
                 const birth& born) {
-    scratch& pieces = born.scratch_of->scratch_for(wanted.size);
+    scratch& pieces = born.scratch_for(wanted.size);
     if (const std::lock_guard lock(mutex_); pieces.empty()) return nowhere;
     const auto search = [&](const auto& follows) {
       const std::lock_guard lock(mutex_);
@@ -227,25 +272,24 @@ class ledger {
       return found;
     };
     const scratch::match first = order.from_next_node(now, search);
-    if (first.begin != nowhere || !extend(*born.scratch_of, wanted, first.last_run))
-      return first.begin;
+    if (first.begin != nowhere || !extend(pieces, wanted, first.last_run)) return first.begin;
     return order.from_next_node(now, search).begin;
   }
 
   void take_scratch(range block, const birth& born) {
-    admit(block, *born.scratch_of, born);
-    born.scratch_of->scratch_for(block.size).remove(block);
+    admit(block, born);
+    born.scratch_for(block.size).remove(block);
     graph_bytes_ -= block.size;
   }
 
   // Ever larger temporaries, as in graphs for growing batch sizes, then cost only the largest.
-  bool extend(account& home, const placement::request& wanted, range run) {
+  bool extend(scratch& pieces, const placement::request& wanted, range run) {
     if (run.size == 0) return false;
     const address end = placement::round_up(run.begin, wanted.alignment) + wanted.size;
     const range next{run.end(), end - run.end()};
     if (!source_.extend(next)) return false;
     release_on_failure(next, [&] {
-      home.scratch_for(wanted.size).add(next, {});
+      pieces.add(next, {});
       graph_bytes_ += next.size;
     });
     return true;
@@ -262,13 +306,15 @@ class ledger {
     }
   }
 
-  void admit(range block, account& home, const birth& born) {
+  void admit(range block, const birth& born) {
     try {
       entry& listed = live_entry(block);
-      add_holder(listed, block, home);
+      add_holder(listed, block, *born.graph);
+      if (born.group != nullptr) add_holder(listed, block, *born.group);
       listed.born = born;
       listed.tracked = true;
     } catch (...) {
+      born.graph->blocks.erase(block.begin);
       erase(block.begin);
       throw;
     }
@@ -297,24 +343,35 @@ class ledger {
     if (entries_.erase(block) != 0) filter_.remove(block);
   }
 
-  void retire(address block, limbo::queue batch) noexcept {
-    batch.front().work = std::move(entries_.find(block)->second.work);
-    erase(block);
+  /// Sends a freed block to limbo if no graph holds it any more, or only its group.
+  void move_on_if_unheld(address block, entry& listed, limbo::queue batch) noexcept {
+    const bool for_group = listed.born.group != nullptr;
+    if (!listed.freed || listed.in_limbo || listed.holders > (for_group ? 1U : 0U)) return;
+    graph_bytes_ -= listed.size;
+    batch.front().work = std::exchange(listed.work, {});
+    batch.front().must_finish = listed.in_limbo = for_group;
+    if (!for_group) erase(block);
     limbo_.add(std::move(batch));
   }
 
   /// Keeps a long-lived list of fences short. `locate` runs under the lock.
   template <class Locate>
   void drop_finished(const Locate& locate) {
-    for (fence oldest; true; oldest.reset()) {
-      std::unique_lock lock(mutex_);
-      if (locate()->fences.empty()) return;
-      oldest = locate()->fences.front();
-      lock.unlock();
-      if (!oldest->ready()) return;
-      lock.lock();
-      std::erase(locate()->fences, oldest);
-    }
+    std::vector<fence> finished;  // outlives the lock, and with it the events
+    std::unique_lock lock(mutex_);
+    if (locate()->fences.size() < locate()->prune_at) return;
+    finished = locate()->fences;
+    lock.unlock();
+    std::erase_if(finished, [](const fence& each) { return !each->ready(); });
+    lock.lock();
+    prior_work& work = *locate();
+    auto next = finished.begin();  // both lists are in the same order
+    std::erase_if(work.fences, [&](const fence& each) {
+      const bool done = next != finished.end() && *next == each;
+      if (done) ++next;
+      return done;
+    });
+    work.prune_at = 2 * work.fences.size() + 4;
   }
 
   /// Ends an account. Every step either completes or can be repeated.
@@ -322,12 +379,13 @@ class ledger {
     for (auto block = dying.blocks.begin(); block != dying.blocks.end();
          block = dying.blocks.erase(block)) {
       entry& listed = entries_.at(*block);
+      limbo::queue batch = listed.freed ? limbo::prepare({{*block, listed.size}}) : limbo::queue();
       listed.work.add(dying.launches);
-      if (listed.holders == 1 && listed.freed) {
-        limbo::queue batch = limbo::prepare({{*block, listed.size}});
-        graph_bytes_ -= listed.size;
-        retire(*block, std::move(batch));
-      } else if (--listed.holders == 0 && !listed.tracked && listed.work.empty()) {
+      --listed.holders;
+      if (listed.born.group == &dying) listed.born.group = nullptr;
+      if (listed.freed) {
+        move_on_if_unheld(*block, listed, std::move(batch));
+      } else if (listed.holders == 0 && !listed.tracked && listed.work.empty()) {
         erase(*block);
       }
     }
@@ -345,7 +403,8 @@ class ledger {
     for (int attempt = 0; attempt < 2 && !driver::guarded([&] { let_go(dying); }); ++attempt) {
     }
     accounts_.erase(&dying);
-    if (last_free_.scratch_of == &dying) last_free_ = {};
+    ++endings_;
+    if (last_free_.graph == &dying) last_free_ = {};
     const std::size_t stranded = limbo_.unfenced_bytes();
     stranding_graphs_ =
         (stranded_before == 0 ? 0 : stranding_graphs_) + (stranded > stranded_before ? 1U : 0U);
@@ -367,6 +426,7 @@ class ledger {
   std::unordered_map<address, entry> entries_;
   std::unordered_set<const account*> accounts_;
   std::atomic<std::size_t> graph_bytes_{0};
+  std::atomic<std::size_t> endings_{0};
   birth last_free_;
   unsigned stranding_graphs_ = 0;
   bool closed_ = false;

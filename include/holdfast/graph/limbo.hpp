@@ -1,37 +1,21 @@
 // Freed memory that belongs to no stream and still waits for work to finish.
 #pragma once
 
+#include <sched.h>
+
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <list>
 #include <mutex>
+#include <utility>
 #include <vector>
 
-#include <holdfast/core/event.hpp>
 #include <holdfast/core/observer.hpp>
+#include <holdfast/graph/prior_work.hpp>
 #include <holdfast/placement/range.hpp>
 
 namespace holdfast::detail {
-
-using placement::address;
-using placement::nowhere;
-using placement::range;
-
-/// The work that must finish before a block is free for everyone.
-struct prior_work {
-  std::vector<fence> fences;
-  /// Contexts with work on which no event could be recorded. See Note [Device-wide wait].
-  std::vector<driver::context> unfenced;
-
-  bool empty() const noexcept { return fences.empty() && unfenced.empty(); }
-
-  void add(const prior_work& more) {
-    fences.insert(fences.end(), more.fences.begin(), more.fences.end());
-    for (const driver::context& context : more.unfenced) {
-      if (unfenced.empty() || unfenced.back() != context) unfenced.push_back(context);
-    }
-  }
-};
 
 /// Thread-safe. No driver call is made under its lock, and a step that fails loses no range.
 class limbo {
@@ -40,6 +24,7 @@ class limbo {
     std::vector<range> ranges;
     prior_work work;
     bool on_legacy_stream = false;  // then a later event on that stream covers `work.unfenced`
+    bool must_finish = false;       // being ordered behind its work is not enough
   };
   using queue = std::list<batch>;
 
@@ -52,51 +37,61 @@ class limbo {
 
   void add(queue&& batches) noexcept {
     for (const batch& each : batches) bytes_ += size_of(each);
+    count_ += batches.size();
+    const std::lock_guard lock(mutex_);
     put_back(batches);
   }
 
+  bool empty() const noexcept { return count_.load(std::memory_order_relaxed) == 0; }
   std::size_t bytes() const noexcept { return bytes_.load(std::memory_order_relaxed); }
   std::size_t unfenced_bytes() const noexcept { return unfenced_bytes_.load(); }
 
   /// Releases what has finished, without waiting. Gives up after `patience` unfinished batches.
   template <class Release>
   void collect(std::size_t patience, const Release& release) {
-    for (std::size_t left = fenced_count(); left > 0 && patience > 0; --left) {
-      const auto finished = [](const fence& each) { return each->ready(); };
-      if (!resolve_next(finished, release)) --patience;
+    for (std::size_t left = count_; left > 0 && patience > 0; --left) {
+      loan taken(*this, fenced_, brief, 1);
+      if (taken.batches.empty()) return;
+      const std::vector<fence>& fences = taken.batches.front().work.fences;
+      if (std::all_of(fences.begin(), fences.end(), [](const fence& f) { return f->ready(); })) {
+        resolve_first(taken, release);
+      } else {
+        --patience;
+      }
     }
-  }
-
-  /// Waits for the oldest fenced batch and releases it. False if there is none.
-  template <class Release>
-  bool wait_for_next(const Release& release) {
-    const auto finish = [](const fence& each) {
-      const activity waiting("holdfast: wait for a stream");
-      each->synchronize();
-      return true;
-    };
-    return resolve_next(finish, release);
   }
 
   /// Orders a stream behind the oldest fenced batch, which only that stream may then use.
   template <class Take>
   bool hand_next_to(stream_ref stream, const Take& take) {
-    const auto order = [&](const fence& each) {
-      each->precede(stream);
-      return true;
-    };
-    return resolve_next(order, take);
+    loan taken(*this, fenced_, brief, 1);
+    if (taken.batches.empty() || taken.batches.front().must_finish) return false;
+    for (const fence& each : taken.batches.front().work.fences) each->precede(stream);
+    resolve_first(taken, take);
+    return true;
+  }
+
+  /// Waits for the batches that are fenced now and releases them in turn, until `enough()`.
+  /// One thread at a time may wait.
+  template <class Release, class Enough>
+  bool wait_for_fenced(const Release& release, const Enough& enough) {
+    loan taken(*this, fenced_, lengthy, everything);
+    while (!enough()) {
+      if (taken.batches.empty()) return false;
+      const activity waiting("holdfast: wait for a stream");
+      for (const fence& each : taken.batches.front().work.fences) each->synchronize();
+      resolve_first(taken, release);
+    }
+    return true;
   }
 
   /// Waits device-wide, after which only fences hold the batches back.
   void wait_for_unfenced() {
-    loan taken(*this, unfenced_, unfenced_count());
+    loan taken(*this, unfenced_, lengthy, everything);
     std::vector<driver::context> waited;
     for (batch& each : taken.batches) {
       for (const driver::context& context : each.work.unfenced) {
-        bool done = false;
-        for (const driver::context& earlier : waited) done = done || earlier == context;
-        if (done) continue;
+        if (std::find(waited.begin(), waited.end(), context) != waited.end()) continue;
         const activity waiting("holdfast: wait for the device");
         context.wait_for_all_work();
         waited.push_back(context);
@@ -108,7 +103,7 @@ class limbo {
   /// Call when the legacy stream has been given and is usable again.
   void fence_legacy_frees() {
     if (!has_legacy_frees_.exchange(false)) return;
-    loan taken(*this, unfenced_, unfenced_count());
+    loan taken(*this, unfenced_, brief, everything);
     const driver::context here = driver::context::of(CU_STREAM_LEGACY);
     const fence after = fence_on(CU_STREAM_LEGACY);
     for (batch& each : taken.batches) {
@@ -130,19 +125,37 @@ class limbo {
   }
 
  private:
-  /// Batches that one thread works on, outside the lock. Those that it leaves go back.
+  enum term { brief, lengthy };
+  static constexpr std::size_t everything = ~std::size_t{0};
+
+  /// Batches that one thread works on, outside the lock. Those that it leaves go back. A lengthy
+  /// loan waits for the brief ones, so that it misses nothing.
   struct loan {
-    loan(limbo& from, queue& source, std::size_t count) : lender(from) {
-      const std::lock_guard lock(lender.mutex_);
-      for (; count > 0 && !source.empty(); --count) {
-        if (&source == &lender.unfenced_) lender.unfenced_bytes_ -= size_of(source.front());
-        batches.splice(batches.end(), source, source.begin());
+    loan(limbo& from, queue& source, term how_long, std::size_t count) : lender(from) {
+      std::unique_lock lock(lender.mutex_);
+      while (true) {
+        for (; count > 0 && !source.empty(); --count) {
+          if (&source == &lender.unfenced_) lender.unfenced_bytes_ -= size_of(source.front());
+          batches.splice(batches.end(), source, source.begin());
+        }
+        if (how_long == brief || lender.brief_loans_ == 0) break;
+        lock.unlock();
+        sched_yield();
+        lock.lock();
       }
+      counted = how_long == brief && !batches.empty();
+      if (counted) ++lender.brief_loans_;
     }
-    ~loan() { lender.put_back(batches); }
+
+    ~loan() {
+      const std::lock_guard lock(lender.mutex_);
+      lender.put_back(batches);
+      if (counted) --lender.brief_loans_;
+    }
 
     limbo& lender;
     queue batches;
+    bool counted = false;
   };
 
   static std::size_t size_of(const batch& each) noexcept {
@@ -152,7 +165,6 @@ class limbo {
   }
 
   void put_back(queue& batches) noexcept {
-    const std::lock_guard lock(mutex_);
     while (!batches.empty()) {
       const batch& each = batches.front();
       const bool fenced = each.work.unfenced.empty();
@@ -163,36 +175,22 @@ class limbo {
     }
   }
 
-  template <class Pass, class Release>
-  bool resolve_next(const Pass& pass, const Release& release) {
-    loan taken(*this, fenced_, 1);
-    if (taken.batches.empty()) return false;
-    batch& next = taken.batches.front();
-    for (const fence& each : next.work.fences) {
-      if (!pass(each)) return false;
+  template <class Release>
+  void resolve_first(loan& taken, const Release& release) {
+    for (auto& ranges = taken.batches.front().ranges; !ranges.empty(); ranges.pop_back()) {
+      release(ranges.back());
+      bytes_ -= ranges.back().size;
     }
-    for (; !next.ranges.empty(); next.ranges.pop_back()) {
-      release(next.ranges.back());
-      bytes_ -= next.ranges.back().size;
-    }
-    taken.batches.clear();
-    return true;
-  }
-
-  std::size_t fenced_count() const noexcept {
-    const std::lock_guard lock(mutex_);
-    return fenced_.size();
-  }
-
-  std::size_t unfenced_count() const noexcept {
-    const std::lock_guard lock(mutex_);
-    return unfenced_.size();
+    taken.batches.pop_front();
+    --count_;
   }
 
   mutable std::mutex mutex_;
   queue fenced_;
   queue unfenced_;
-  std::atomic<std::size_t> bytes_{0};  // loans included
+  std::size_t brief_loans_ = 0;
+  std::atomic<std::size_t> count_{0};  // this and `bytes_` include the loans
+  std::atomic<std::size_t> bytes_{0};
   std::atomic<std::size_t> unfenced_bytes_{0};
   std::atomic<bool> has_legacy_frees_{false};
 };

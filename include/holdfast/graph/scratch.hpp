@@ -14,9 +14,6 @@ namespace holdfast::detail {
 
 /// Neighbouring pieces stay apart, because a branch may be ordered after only one of them.
 class scratch {
-  using address = placement::address;
-  using range = placement::range;
-
  public:
   struct match {
     address begin = placement::nowhere;

@@ -23,7 +23,7 @@ class address_filter {
   void remove(address at) noexcept { change(at, -1); }
 
  private:
-  static std::size_t bucket(address at) noexcept { return (at * 0x9e3779b97f4a7c15) >> 52; }
+  static std::size_t bucket(address at) noexcept { return hash(at, 12); }
 
   void change(address at, std::int32_t by) noexcept {
     for (std::atomic<std::int32_t>* count : {&size_, &counts_[bucket(at)]}) {

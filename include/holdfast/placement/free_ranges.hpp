@@ -225,7 +225,7 @@ class free_ranges {
   }
 
   std::size_t bucket(side which, address at) const noexcept {
-    return 2 * ((at * 0x9e3779b97f4a7c15) >> hash_shift_) + which;
+    return 2 * placement::hash(at, hash_bits_) + which;
   }
 
   node_id find(side which, address at) const noexcept {
@@ -279,7 +279,7 @@ class free_ranges {
     std::vector<node_id> buckets(2 * 8 * size);
     nodes_.resize(size);
     buckets_.swap(buckets);
-    hash_shift_ = std::countl_zero(8 * size - 1);
+    hash_bits_ = std::countr_zero(8 * size);
     for (auto id = static_cast<node_id>(size); --id != no_node;) {
       if (id >= old) {
         retire(id);
@@ -292,7 +292,7 @@ class free_ranges {
 
   std::vector<node> nodes_;  // node 0 is `no_node`: it absorbs the writes past a list's ends
   std::vector<node_id> buckets_;
-  int hash_shift_ = 0;
+  int hash_bits_ = 0;
   node_id spare_ = no_node;
   std::size_t spare_count_ = 0;
   std::size_t bytes_ = 0;

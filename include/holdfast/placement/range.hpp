@@ -42,6 +42,10 @@ constexpr std::size_t round_up(std::size_t value, std::size_t power_of_two) noex
   return round_down(value + power_of_two - 1, power_of_two);
 }
 
+constexpr std::size_t hash(std::uint64_t value, int bits) noexcept {
+  return (value * 0x9e3779b97f4a7c15) >> (64 - bits);
+}
+
 /// Where a block would begin in `space`, or `nowhere`.
 constexpr address fit(range space, std::size_t size, std::size_t alignment) noexcept {
   const address begin = round_up(space.begin, alignment);
@@ -49,3 +53,9 @@ constexpr address fit(range space, std::size_t size, std::size_t alignment) noex
 }
 
 }  // namespace holdfast::placement
+
+namespace holdfast::detail {
+using placement::address;
+using placement::nowhere;
+using placement::range;
+}  // namespace holdfast::detail

@@ -4,8 +4,8 @@
 #include <memory>
 #include <type_traits>
 
-#include <holdfast/pool/state.hpp>
-#include <holdfast/resource/handle.hpp>
+#include <holdfast/pool/pool_state.hpp>
+#include <holdfast/resource/resource_handle.hpp>
 
 namespace holdfast {
 

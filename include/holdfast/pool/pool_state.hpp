@@ -4,13 +4,15 @@
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
-#include <iterator>
-#include <map>
 #include <mutex>
+#include <stdexcept>
+#include <unordered_set>
 #include <vector>
 
+#include <holdfast/pool/chunk_table.hpp>
 #include <holdfast/pool/native_pool.hpp>
-#include <holdfast/resource/state.hpp>
+#include <holdfast/pool/quota.hpp>
+#include <holdfast/resource/resource_state.hpp>
 
 namespace holdfast::detail {
 
@@ -24,6 +26,10 @@ class pool_state final : public resource_state {
     const auto active = device_.activate();
     // A kernel faults on a pinned pool until its device is granted access.
     if (!pool_.accessible_from(device_.ordinal())) pool_.set_access(device_.ordinal(), true);
+    // Otherwise one stream's pending free could stall `own_stream_`, and with it every allocation.
+    if (kind != memory_kind::device && origin == pool_origin::created) {
+      pool_.set(pool_attribute::reuse_allow_internal_dependencies, false);
+    }
     const bool unset = pool_.get(pool_attribute::release_threshold) == 0;
     if (options.release_threshold || (unset && origin != pool_origin::borrowed)) {
       pool_.set(pool_attribute::release_threshold, options.release_threshold.value_or(unlimited));
@@ -45,7 +51,7 @@ class pool_state final : public resource_state {
 
   void* allocate(stream_ref stream, std::size_t bytes, std::size_t alignment) {
     if (kind_ == memory_kind::device && is_plain(bytes) && is_plain_alignment(alignment) &&
-        limbo_.bytes() == 0 && driver::is_eager(cuda_, stream.get())) [[likely]] {
+        limbo_.empty() && driver::is_eager(cuda_, stream.get())) [[likely]] {
       const relaxed_capture_scope relaxed;
       CUdeviceptr block = 0;
       if (!cuda_.pool_allocate.raw(&block, block_size(bytes), pool_.handle(), stream.get())) {
@@ -77,7 +83,7 @@ class pool_state final : public resource_state {
     const auto active = device_.activate();
     const std::size_t taken = pool_.get(pool_attribute::used_current);
     const std::size_t pending = std::min(taken, limbo_.bytes());
-    return {.used_bytes = taken - std::min(taken, pending + padding_),
+    return {.used_bytes = taken - std::min(taken, pending + chunks_.idle_bytes()),
             .reserved_bytes = pool_.get(pool_attribute::reserved_current),
             .peak_used_bytes = std::max(earlier_peak_.load(), pool_.get(pool_attribute::used_high)),
             .peak_reserved_bytes = pool_.get(pool_attribute::reserved_high),
@@ -91,16 +97,9 @@ class pool_state final : public resource_state {
   bool accessible_from(int ordinal) override { return pool_.accessible_from(ordinal); }
 
  private:
-  /// A driver allocation that comes back in parts, or not by its own address.
-  struct chunk {
-    std::size_t size;
-    std::size_t outstanding;
-    std::size_t padding;  // for alignment, and the parts that have come back
-  };
-
-  // With a limit there is a count to keep, which is left to the general path.
+  // With a limit or memory nodes there is a record to keep, which is left to the general path.
   bool is_plain(std::size_t bytes) const noexcept {
-    return limit_ == unlimited && bytes - 1 < capacity_;
+    return limit_ == unlimited && !memory_nodes_ && bytes - 1 < capacity_;
   }
 
   static bool is_plain_alignment(std::size_t alignment) noexcept {
@@ -114,148 +113,119 @@ class pool_state final : public resource_state {
   bool may_own(range) const noexcept override { return true; }  // the driver checks
 
   address try_allocate(maybe_stream stream, const placement::request& wanted) override {
-    if (limbo_.bytes() != 0) collect(stream, 2);
-    const std::size_t size = wanted.size + wanted.alignment - placement::unit;
-    address begin = take(stream, size);
-    // A range in limbo may bring back more than its size: padding, or the rest of its chunk.
-    if (begin == nowhere && size <= limit_ - (limbo_.bytes() != 0 ? 0 : charged_.load())) {
-      const std::lock_guard alone(last_step_);
-      while ((begin = take(stream, size)) == nowhere && wait_for_next_batch()) {
-      }
-      if (begin == nowhere) {
-        give_back(0);
-        begin = take(stream, size);
-      }
-    }
-    if (begin == nowhere || size == wanted.size) return begin;
-    const range block{placement::round_up(begin, wanted.alignment), wanted.size};
-    add_chunk({begin, size}, block.size, stream, [&] { ledger_.track(block); });
-    return block.begin;
+    if (!limbo_.empty()) collect(stream, 2);
+    address block = nowhere;
+    const auto taken = [&] { return (block = take(stream, wanted)) != nowhere; };
+    if (taken()) return block;
+    const std::size_t charged = quota_.charged();
+    if (wanted.size > limit_ - (charged - std::min(charged, limbo_.bytes())))
+      return take(stream, wanted);
+    const std::lock_guard alone(last_step_);
+    if (wait_for_limbo(taken)) return block;
+    give_back(0);
+    return take(stream, wanted);
   }
 
   // On the caller's stream the driver may hand out a block that queued work still uses. On a
   // stream that has no other work, it hands out one whose free has completed.
-  address take(maybe_stream stream, std::size_t size) {
+  address take(maybe_stream stream, const placement::request& wanted) {
     const bool ordered = stream && kind_ == memory_kind::device;
-    CUdeviceptr block = 0;
-    if (!take_on(ordered ? *stream : own_stream_, size, block)) return nowhere;
-    if (ordered) return block;
-    if (const CUresult code = cuda_.stream_synchronize.raw(own_stream_.get())) {
-      free_on(own_stream_, {block, size});
-      driver::fail(cuda_.stream_synchronize.name, code, device_.ordinal());
-    }
-    return block;
-  }
-
-  bool take_on(stream_ref stream, std::size_t size, CUdeviceptr& block) {
-    if (!charge(size)) return false;
-    const CUresult code = cuda_.pool_allocate.raw(&block, size, pool_.handle(), stream.get());
-    if (code == CUDA_SUCCESS) return true;
-    refund(size);
-    if (code == CUDA_ERROR_OUT_OF_MEMORY) return false;
-    driver::fail(cuda_.pool_allocate.name, code, device_.ordinal());
-  }
-
-  bool charge(std::size_t size) noexcept {
-    if (limit_ == unlimited) return true;
-    std::size_t before = charged_;
-    do {
-      if (size > limit_ - before) return false;
-    } while (!charged_.compare_exchange_weak(before, before + size));
-    return true;
-  }
-
-  // A shared pool's block may have been charged elsewhere, so the count stops at zero.
-  void refund(std::size_t size) noexcept {
-    std::size_t before = charged_;
-    while (before != 0 &&
-           !charged_.compare_exchange_weak(before, before - std::min(before, size))) {
-    }
-  }
-
-  void free_on(stream_ref stream, range block) override {
-    cuda_.pool_free(block.begin, stream.get());
-    refund(block.size);
-  }
-
-  address allocate_captured(stream_ref stream, const driver::capture& capture,
-                            const placement::request& wanted) override {
-    CUdeviceptr block = 0;
-    if (memory_nodes_ && wanted.alignment == placement::unit &&
-        take_on(stream, wanted.size, block)) {
-      return block;
-    }
-    return resource_state::allocate_captured(stream, capture, wanted);
-  }
-
-  // The driver refuses a free node for an older block, which the ledger then keeps.
-  void free_captured(stream_ref stream, const driver::capture& capture, range block) override {
-    if (memory_nodes_ && !ledger_.lists(block.begin) &&
-        cuda_.pool_free.unless(CUDA_ERROR_INVALID_VALUE, block.begin, stream.get())) {
-      return refund(block.size);
-    }
-    resource_state::free_captured(stream, capture, block);
-  }
-
-  address acquire(const placement::request& wanted) override {
-    const range block{resource_state::acquire(wanted), wanted.size};
-    if (wanted.alignment == placement::unit) add_chunk(block, block.size, {}, [] {});
+    const stream_ref on = ordered ? *stream : own_stream_;
+    const std::size_t padded = wanted.size + wanted.alignment - placement::unit;
+    const range whole{take_on(on, padded, wanted.size), padded};
+    if (whole.begin == nowhere) return nowhere;
+    const range block{placement::round_up(whole.begin, wanted.alignment), wanted.size};
+    undo_on_failure(on, {whole.begin, block.size}, [&] {
+      if (!ordered) cuda_.stream_synchronize(own_stream_.get());
+      if (whole.size == block.size) return;
+      chunks_.add(whole, block.size);
+      ledger_.track(block);
+    });
     return block.begin;
   }
 
-  template <class Then>
-  void add_chunk(range whole, std::size_t outstanding, maybe_stream stream, const Then& then) {
+  address take_on(stream_ref stream, std::size_t size, std::size_t charge) {
+    if (!quota_.charge(charge)) return nowhere;
+    CUdeviceptr begin = 0;
+    const CUresult code = cuda_.pool_allocate.raw(&begin, size, pool_.handle(), stream.get());
+    if (code == CUDA_SUCCESS) return begin;
+    quota_.refund(charge);
+    if (code == CUDA_ERROR_OUT_OF_MEMORY) return nowhere;
+    driver::fail(cuda_.pool_allocate.name, code, device_.ordinal());
+  }
+
+  template <class Step>
+  void undo_on_failure(stream_ref stream, range held, const Step& step) {
     try {
-      {
-        const std::lock_guard lock(chunks_mutex_);
-        chunks_.emplace(whole.begin, chunk{whole.size, outstanding, whole.size - outstanding});
-      }
-      then();
-      padding_ += whole.size - outstanding;
+      step();
     } catch (...) {
-      {
-        const std::lock_guard lock(chunks_mutex_);
-        chunks_.erase(whole.begin);
-      }
-      free_on(stream.value_or(own_stream_), whole);
+      free_on(stream, held);
       throw;
     }
   }
 
+  void free_on(stream_ref stream, range block) override {
+    if (memory_nodes_) forget_node(block.begin);
+    chunks_.take_back(block, [&](address whole) { cuda_.pool_free(whole, stream.get()); });
+    quota_.refund(block.size);
+  }
+
   void release(range unused) override {
     const driver::scope active(device_.primary().get());
-    std::unique_lock lock(chunks_mutex_);
-    decltype(chunks_)::node_type finished;
-    if (const auto after = chunks_.upper_bound(unused.begin); after != chunks_.begin()) {
-      auto& [begin, whole] = *std::prev(after);
-      if (unused.begin < begin + whole.size) {
-        if (whole.outstanding > unused.size) {
-          whole.outstanding -= unused.size;
-          whole.padding += unused.size;
-          padding_ += unused.size;
-          return;
-        }
-        unused = {begin, whole.size};
-        finished = chunks_.extract(std::prev(after));
-      }
+    try {
+      free_on(own_stream_, unused);
+    } catch (const error& failure) {
+      // A foreign pointer must not stay in limbo, where it would fail every later call.
+      if (failure.code() != CUDA_ERROR_INVALID_VALUE) throw;
+      diagnose(severity::error, failure.what());
     }
-    lock.unlock();
-    const CUresult code = cuda_.pool_free.raw(unused.begin, own_stream_.get());
-    if (code == CUDA_SUCCESS && finished) padding_ -= finished.mapped().padding;
-    if (code == CUDA_SUCCESS) return refund(unused.size);
-    // A foreign pointer must not stay in limbo, where it would fail every later call.
-    if (code == CUDA_ERROR_INVALID_VALUE) return driver::report(cuda_.pool_free.name, code);
-    lock.lock();
-    chunks_.insert(std::move(finished));
-    lock.unlock();
-    driver::fail(cuda_.pool_free.name, code, device_.ordinal());
+  }
+
+  address acquire(const placement::request& wanted) override {
+    const range block{resource_state::acquire(wanted), wanted.size};
+    if (wanted.alignment == placement::unit) {
+      undo_on_failure(own_stream_, block, [&] { chunks_.add(block, block.size); });
+    }
+    return block.begin;
   }
 
   bool extend(range) override { return false; }
+  bool joins(address at) noexcept override { return !chunks_.begins_at(at); }
 
-  bool joins(address at) noexcept override {
-    const std::lock_guard lock(chunks_mutex_);
-    return !chunks_.contains(at);
+  address allocate_captured(stream_ref stream, const driver::capture& capture,
+                            const placement::request& wanted) override {
+    const bool as_node = memory_nodes_ && wanted.alignment == placement::unit;
+    const range block{as_node ? take_on(stream, wanted.size, wanted.size) : nowhere, wanted.size};
+    if (block.begin == nowhere) return resource_state::allocate_captured(stream, capture, wanted);
+    undo_on_failure(stream, block, [&] {
+      const std::lock_guard lock(nodes_mutex_);
+      node_blocks_.insert(block.begin);
+    });
+    return block.begin;
+  }
+
+  // The driver refuses a free node for any other block, which the ledger then keeps.
+  void free_captured(stream_ref stream, const driver::capture& capture, range block) override {
+    if (is_node(block.begin)) return free_on(stream, block);
+    resource_state::free_captured(stream, capture, block);
+  }
+
+  void require_keepable(range block) override {
+    if (!is_node(block.begin)) return;
+    throw std::invalid_argument(
+        "holdfast: the block belongs to a memory node, whose life the driver "
+        "manages; order its uses before its free");
+  }
+
+  bool is_node(address block) {
+    if (!memory_nodes_) return false;
+    const std::lock_guard lock(nodes_mutex_);
+    return node_blocks_.contains(block);
+  }
+
+  void forget_node(address block) {
+    const std::lock_guard lock(nodes_mutex_);
+    node_blocks_.erase(block);
   }
 
   void shrink(std::size_t keep) override {
@@ -309,11 +279,11 @@ class pool_state final : public resource_state {
   native_pool pool_;
   const stream own_stream_;
   const bool memory_nodes_;
-  std::atomic<std::size_t> charged_{0};  // counted only under a limit
-  std::atomic<std::size_t> padding_{0};
+  quota quota_{limit_};
+  chunk_table chunks_;
   std::atomic<std::size_t> earlier_peak_{0};
-  std::mutex chunks_mutex_;
-  std::map<address, chunk> chunks_;
+  std::mutex nodes_mutex_;
+  std::unordered_set<address> node_blocks_;
 };
 
 }  // namespace holdfast::detail

@@ -4,12 +4,14 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <optional>
 #include <stdexcept>
 #include <utility>
 
+#include <holdfast/core/host_memory.hpp>
 #include <holdfast/core/managed.hpp>
 #include <holdfast/graph/graph.hpp>
 #include <holdfast/graph/ledger.hpp>
@@ -25,7 +27,7 @@ class resource_state : public block_source {
 
   [[gnu::noinline]] void* allocate_generally(maybe_stream stream, std::size_t bytes,
                                              std::size_t alignment) {
-    driver::refuse_if_forked();
+    device_.require_alive();
     if (!std::has_single_bit(alignment) || alignment > max_alignment) {
       throw std::invalid_argument("holdfast: alignment " + std::to_string(alignment) +
                                   " is not a power of two of at most 2 MiB");
@@ -64,38 +66,45 @@ class resource_state : public block_source {
 
   void record_use(stream_ref stream, const void* pointer, std::size_t bytes) {
     if (pointer == nullptr) return;
-    const range block = own_block(pointer, bytes);
+    const range block = keepable_block(pointer, bytes);
     const auto active = driver::scope::current_or(device_.primary().get());
     const driver::capture capture = driver::capture_of(stream.get());
-    if (capture.state == capturing) return ledger_.attach(*keeper::of(capture), block);
+    if (capture.state == capturing) {
+      ledger_.attach(*keeper::of(capture), block);
+      if (ledger_.born_in(capture, block.begin)) return;  // then no earlier work can use it
+    }
     ledger_.record_use(block, work_on(stream, capture));
   }
 
   void attach(stream_ref stream, const void* pointer, std::size_t bytes) {
     const auto active = driver::scope::current_or(device_.primary().get());
-    if (driver::capture_of(stream.get()).state == driver::stream_state::eager) {
+    const driver::capture capture = driver::capture_of(stream.get());
+    if (capture.state == driver::stream_state::eager ||
+        capture.state == driver::stream_state::blocked) {
       throw std::invalid_argument("holdfast: attach needs a graph, or a stream that is capturing");
     }
-    record_use(stream, pointer, bytes);
+    if (pointer == nullptr || capture.state != capturing) return;
+    ledger_.attach(*keeper::of(capture), keepable_block(pointer, bytes));
   }
 
   void attach(CUgraph native, const void* pointer, std::size_t bytes) {
     if (pointer == nullptr) return;
-    const range block = own_block(pointer, bytes);
+    const range block = keepable_block(pointer, bytes);
     const auto active = device_.activate();
     ledger_.attach(*keeper::owned_by(native), block);
   }
 
   void attach(graph& owner, const void* pointer, std::size_t bytes) {
     const auto active = owner.activate();
-    if (pointer != nullptr) ledger_.attach(*owner.keeper_, own_block(pointer, bytes));
+    if (pointer != nullptr) ledger_.attach(*owner.keeper_, keepable_block(pointer, bytes));
   }
 
   void trim(std::size_t keep) {
     const auto active = device_.activate();
     const activity trimming("holdfast: trim");
-    await_dying_graphs();
+    const std::size_t endings = ledger_.endings();
     shrink(keep);
+    if (graphs_ended_since(endings)) shrink(keep);
   }
 
   /// The last handle is gone. What graphs still hold stays; the rest goes back now.
@@ -150,18 +159,29 @@ class resource_state : public block_source {
   /// Takes back from limbo what needs no wait.
   void collect(maybe_stream stream, std::size_t patience) {
     if (stream == stream_ref(CU_STREAM_LEGACY)) limbo_.fence_legacy_frees();
-    limbo_.collect(patience, [&](range unused) { release(unused); });
+    limbo_.collect(patience, [&](range unused) { welcome_back(unused); });
   }
 
-  bool wait_for_next_batch() {
-    return limbo_.wait_for_next([&](range unused) { release(unused); });
+  void collect_some() override {
+    if (!limbo_.empty()) collect({}, 2);
   }
 
+  /// Takes back fenced batches as they finish, until `enough()`. Hold `last_step_`.
+  template <class Enough>
+  bool wait_for_limbo(const Enough& enough) {
+    return limbo_.wait_for_fenced([&](range unused) { welcome_back(unused); }, enough);
+  }
+
+  // A block on its way back to a scratch group that has died enters limbo a second time.
   void drain_limbo() {
-    limbo_.wait_for_unfenced();
-    while (wait_for_next_batch()) {
+    for (int pass = 0; pass < 2; ++pass) {
+      limbo_.wait_for_unfenced();
+      wait_for_limbo([] { return false; });
     }
   }
+
+  /// Throws if the ledger cannot look after the block.
+  virtual void require_keepable(range) {}
 
   const memory_kind kind_;
   const driver::device device_;
@@ -177,16 +197,21 @@ class resource_state : public block_source {
   static constexpr auto capturing = driver::stream_state::capturing;
 
   std::size_t physical_capacity() const {
-    const auto host = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+    const std::size_t host = host_memory();
     // Pinning the last of the host's memory would end the process rather than fail.
     if (kind_ == memory_kind::pinned) return host / 8 * 7;
     return device_.total_memory() + (kind_ == memory_kind::managed ? host : 0);
   }
 
+  void welcome_back(range finished) {
+    if (!ledger_.reclaim(finished)) release(finished);
+  }
+
   address obtain(maybe_stream stream, const placement::request& wanted) {
-    while (true) {
+    for (int attempt = 0; true; ++attempt) {
+      const std::size_t endings = ledger_.endings();
       if (const address block = try_allocate(stream, wanted); block != nowhere) return block;
-      if (await_dying_graphs()) continue;
+      if (attempt < 8 && graphs_ended_since(endings)) continue;
       const out_of_memory failure(describe_shortage(wanted.size));
       if (!on_out_of_memory_ || !on_out_of_memory_(failure)) throw out_of_memory(failure);
     }
@@ -197,10 +222,15 @@ class resource_state : public block_source {
   }
 
   // The driver reports a launched graph's end a moment after a synchronize has returned.
-  bool await_dying_graphs() {
-    const std::size_t before = ledger_.graph_bytes();
+  bool graphs_ended_since(std::size_t endings) {
     for (int nap = 0; nap < 10 && ledger_.graph_bytes() != 0; ++nap) usleep(200);
-    return ledger_.graph_bytes() < before;
+    return ledger_.endings() != endings;
+  }
+
+  range keepable_block(const void* pointer, std::size_t bytes) {
+    const range block = own_block(pointer, bytes);
+    require_keepable(block);
+    return block;
   }
 
   range own_block(const void* pointer, std::size_t bytes) const {
@@ -215,32 +245,40 @@ class resource_state : public block_source {
 
   prior_work work_on(stream_ref stream, const driver::capture& capture) const {
     if (capture.state == driver::stream_state::eager) return {{fence_on(stream)}, {}};
-    if (capture.state == driver::stream_state::blocked) {
-      return {{}, {driver::context::of(stream.get())}};
+    return {{}, {context_of(stream)}};
+  }
+
+  // The driver may refuse to say, for a stream whose capture has failed.
+  driver::context context_of(stream_ref stream) const {
+    try {
+      return driver::context::of(stream.get());
+    } catch (const error&) {
+      return device_.primary();
     }
-    return {{}, {device_.primary()}};
   }
 
   void free_block(maybe_stream stream, range block) {
-    if (!stream) return ledger_.lists(block.begin) ? ledger_.free_after(block, {}) : release(block);
+    if (!stream && !ledger_.lists(block.begin)) return release(block);
     const auto active = driver::scope::current_or(device_.primary().get());
-    const driver::capture capture = driver::capture_of(stream->get());
+    const driver::capture capture = stream ? driver::capture_of(stream->get()) : driver::capture{};
     if (capture.state == capturing) return free_captured(*stream, capture, block);
     const bool listed = ledger_.lists(block.begin);
-    if (capture.state == driver::stream_state::eager && !listed) return free_on(*stream, block);
+    if (stream && capture.state == driver::stream_state::eager && !listed)
+      return free_on(*stream, block);
+    collect_some();  // so that limbo's events stay few, however rarely an allocation misses
     if (capture.state == driver::stream_state::blocked && !listed) {
       limbo::queue batch = limbo::prepare({block});
       batch.front().work = work_on(*stream, capture);
       batch.front().on_legacy_stream = true;
       return limbo_.add(std::move(batch));
     }
-    ledger_.free_after(block, work_on(*stream, capture));
+    ledger_.free_after(block, stream ? work_on(*stream, capture) : prior_work{});
   }
 
   // A passing failure must not lose the block, nor hide it from a capture.
   void free_after_failure(maybe_stream stream, range block) {
     if (driver::guarded([&] { free_block(stream, block); })) return;
-    ledger_.free_after(block, {{}, {device_.primary()}});
+    ledger_.free_after(block, {{}, {stream ? context_of(*stream) : device_.primary()}});
   }
 
   void clean_up_after_graphs() override {

@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include <holdfast/resource/state.hpp>
+#include <holdfast/resource/resource_state.hpp>
 
 namespace holdfast::detail {
 
@@ -28,7 +28,8 @@ class resource_handle {
     return state_->allocate(stream, bytes, alignment);
   }
 
-  /// All work on the block must be ordered before this point of `stream`. `bytes` is as allocated.
+  /// The allocation, and all work on the block, must be ordered before this point of `stream`.
+  /// `bytes` is as allocated.
   void deallocate(stream_ref stream, void* block, std::size_t bytes,
                   std::size_t /*alignment*/ = default_alignment) const noexcept {
     state_->deallocate(stream, block, bytes);
@@ -40,7 +41,7 @@ class resource_handle {
     return state_->allocate_sync(bytes, alignment);
   }
 
-  /// All work on the block must have finished.
+  /// All work on the block must have finished. A stream-ordered allocation counts as work.
   void deallocate_sync(void* block, std::size_t bytes,
                        std::size_t /*alignment*/ = default_alignment) const noexcept {
     state_->deallocate_generally({}, block, bytes);

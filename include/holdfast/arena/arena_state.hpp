@@ -11,7 +11,7 @@
 #include <holdfast/arena/choose_backing.hpp>
 #include <holdfast/arena/lanes.hpp>
 #include <holdfast/arena/snapshot.hpp>
-#include <holdfast/resource/state.hpp>
+#include <holdfast/resource/resource_state.hpp>
 
 namespace holdfast::detail {
 
@@ -47,7 +47,7 @@ class arena_state final : public resource_state {
   }
 
   void* allocate_sync(std::size_t bytes, std::size_t alignment) {
-    if (is_plain(bytes, alignment) && !driver::forked()) {
+    if (is_plain(bytes, alignment) && device_.primary().alive()) {
       const placement::request wanted{size_class::round(bytes)};
       if (const address block = heap_.take(wanted); block != nowhere) {
         usage_.allocated(wanted.size);
@@ -68,7 +68,8 @@ class arena_state final : public resource_state {
                most_reserved_) {
     if (!preallocated_) return;
     try {
-      deallocate_generally({}, allocate_sync(options.initial_size, 1), options.initial_size);
+      const std::size_t bytes = std::min(options.initial_size, backing_->whole_extents(limit_));
+      deallocate_generally({}, allocate_sync(bytes, 1), bytes);
     } catch (...) {
       tear_down();
       throw;
@@ -144,7 +145,8 @@ class arena_state final : public resource_state {
   }
 
   bool is_plain(range block) const noexcept {
-    return block.begin % placement::unit == 0 && may_own(block) && !ledger_.may_list(block.begin);
+    return block.begin % placement::unit == 0 && backing_->may_contain(block) &&
+           !ledger_.may_list(block.begin);
   }
 
   // A watched block gets a margin, so that an overrun does not land in its neighbour.
@@ -152,7 +154,7 @@ class arena_state final : public resource_state {
     return size_class::round(bytes + (watcher_ != nullptr ? placement::unit : 0));
   }
 
-  bool may_own(range block) const noexcept override { return backing_->may_contain(block); }
+  bool may_own(range block) const noexcept override { return heap_.joins.contain(block); }
 
   /// What a stream may leave unmerged, or unreported.
   std::size_t slack() const noexcept {
@@ -197,6 +199,10 @@ class arena_state final : public resource_state {
     usage_.freed(unused.size);
   }
 
+  static driver::stream_id id_of(maybe_stream stream) {
+    return stream ? driver::id_of_eager(stream->get()) : lane::no_stream;
+  }
+
   locked_lane lane_of(maybe_stream stream) {
     return stream ? lanes_.claim(*stream, driver::id_of_eager(stream->get())) : locked_lane();
   }
@@ -211,7 +217,7 @@ class arena_state final : public resource_state {
   }
 
   address try_allocate(maybe_stream stream, const placement::request& wanted) override {
-    const auto id = stream ? driver::id_of_eager(stream->get()) : lane::no_stream;
+    const driver::stream_id id = id_of(stream);
     const address block = find_block(stream, wanted);
     if (block == nowhere) return nowhere;
     if (const locked_lane own = stream ? lanes_.find(id) : locked_lane()) usage_.report(own->drift);
@@ -230,7 +236,7 @@ class arena_state final : public resource_state {
     collect(stream, 64);
     // A device stream can use its own ranges as they are.
     const bool ordered = stream && kind_ == memory_kind::device;
-    lanes_.sweep_all(ordered ? driver::id_of_eager(stream->get()) : lane::no_stream);
+    lanes_.sweep_all(id_of(ordered ? stream : std::nullopt));
     if (const address block = search(stream, wanted, some_effort); block != nowhere) return block;
     if (const address block = grow(stream, wanted); block != nowhere) return block;
 
@@ -256,11 +262,12 @@ class arena_state final : public resource_state {
     for (int round = 0; round < 32; ++round) {
       if (round > 0) lanes_.recover_unfenced();
       lanes_.retire_all_pending();
-      while (wait_for_next_batch()) {
-        const address block = search(stream, wanted, some_effort, true);
-        if (block != nowhere) return block;
-      }
-      if (const address block = rearrange(stream, wanted, true); block != nowhere) return block;
+      address block = nowhere;
+      const auto found = [&] {
+        return (block = search(stream, wanted, some_effort, true)) != nowhere;
+      };
+      if (!wait_for_limbo(found)) block = rearrange(stream, wanted, true);
+      if (block != nowhere) return block;
       const statistics now = stats();
       if (now.cached_bytes + now.pending_bytes == 0) break;
     }
@@ -292,7 +299,7 @@ class arena_state final : public resource_state {
   }
 
   address grow(maybe_stream stream, const placement::request& wanted) {
-    const auto id = stream ? driver::id_of_eager(stream->get()) : lane::no_stream;
+    const driver::stream_id id = id_of(stream);
     const auto in_own_space = [&](const auto& step) {
       const locked_lane own = stream ? lanes_.find(id) : locked_lane();
       const std::lock_guard held(heap_.lock);
@@ -373,8 +380,7 @@ class arena_state final : public resource_state {
     if (backing_->reserved() <= keep) return;
     lanes_.retire_all_pending();
     lanes_.recover_unfenced();
-    while (wait_for_next_batch()) {
-    }
+    drain_limbo();
     shrink_backing(unlimited, keep);
   }
 

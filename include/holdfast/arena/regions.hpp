@@ -1,0 +1,54 @@
+#pragma once
+
+#include <iterator>
+#include <map>
+#include <mutex>
+
+#include <holdfast/arena/spin_lock.hpp>
+#include <holdfast/placement/address_filter.hpp>
+
+namespace holdfast::detail {
+
+/// The stretches of addresses within which blocks may merge. Thread-safe.
+class regions {
+ public:
+  void add(range span, placement::zone where) {
+    const std::lock_guard lock(lock_);
+    regions_.emplace(span.begin, region{span.end(), where});
+    beginnings_.add(span.begin);
+  }
+
+  void remove(address begin) noexcept {
+    const std::lock_guard lock(lock_);
+    regions_.erase(begin);
+    beginnings_.remove(begin);
+  }
+
+  /// Whether a block may span `at`.
+  bool operator()(address at) const noexcept { return !beginnings_.may_contain(at) || !begins(at); }
+
+  bool contain(range block) const noexcept { return region_at(block.begin).end >= block.end(); }
+  placement::zone zone_at(address at) const noexcept { return region_at(at).zone; }
+
+ private:
+  struct region {
+    address end = 0;
+    placement::zone zone{};
+  };
+
+  region region_at(address at) const noexcept {
+    const std::lock_guard lock(lock_);
+    const auto after = regions_.upper_bound(at);
+    return after != regions_.begin() ? std::prev(after)->second : region{};
+  }
+  [[gnu::noinline]] bool begins(address at) const noexcept {
+    const std::lock_guard lock(lock_);
+    return regions_.contains(at);
+  }
+
+  placement::address_filter beginnings_;
+  mutable spin_lock lock_;
+  std::map<address, region> regions_;
+};
+
+}  // namespace holdfast::detail

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include <holdfast/core/event.hpp>
+
+namespace holdfast::detail {
+
+/// The work that must finish before a block is free for everyone.
+struct prior_work {
+  std::vector<fence> fences{};
+  /// Contexts with work on which no event could be recorded. See Note [Device-wide wait].
+  std::vector<driver::context> unfenced{};
+  /// A long-lived list is pruned at this length, which then doubles what is left.
+  std::size_t prune_at = 4;
+
+  bool empty() const noexcept { return fences.empty() && unfenced.empty(); }
+
+  void add(const prior_work& more) {
+    fences.insert(fences.end(), more.fences.begin(), more.fences.end());
+    for (const driver::context& context : more.unfenced) {
+      if (std::find(unfenced.begin(), unfenced.end(), context) == unfenced.end()) {
+        unfenced.push_back(context);
+      }
+    }
+  }
+};
+
+}  // namespace holdfast::detail
