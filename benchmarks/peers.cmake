@@ -1,27 +1,13 @@
 # Adds RMM and PyTorch to holdfast-benchmarks where they are found. Their own CMake packages are
 # not used: both need nvcc, and PyTorch's links all of libtorch.
-set(HOLDFAST_PEER_PATH "" CACHE STRING
-    "Folders that hold librmm, rapids_logger or torch: site-packages, or install prefixes")
-
-cmake_path(GET HOLDFAST_CUDA_INCLUDE_DIR PARENT_PATH toolkit)
-find_library(HOLDFAST_CUDART NAMES cudart libcudart.so.13
-             HINTS "${toolkit}" PATH_SUFFIXES lib64 lib)
-
-# Looks for a header and a library of one package, and sets <name>_include and <name>_library.
-function(holdfast_find_peer name package header)
-  set(where HINTS ${HOLDFAST_PEER_PATH} NO_CACHE)
-  find_path(found_include ${header} ${where} PATH_SUFFIXES ${package}/include include)
-  find_library(found_library ${name} ${where} PATH_SUFFIXES ${package}/lib64 ${package}/lib lib64 lib)
-  set(${name}_include "${found_include}" PARENT_SCOPE)
-  set(${name}_library "${found_library}" PARENT_SCOPE)
-endfunction()
+include(${PROJECT_SOURCE_DIR}/cmake/ecosystem.cmake)
 
 # Compiles contenders/<name>.cpp, and it alone, with the peer's headers.
 function(holdfast_add_peer name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "INCLUDES;LIBRARIES")
-  foreach(needed IN LISTS arg_INCLUDES arg_LIBRARIES HOLDFAST_CUDART)
+  foreach(needed IN LISTS arg_INCLUDES arg_LIBRARIES cudart_library)
     if(NOT needed)
-      message(STATUS "Benchmarks: without ${name}; see HOLDFAST_PEER_PATH and HOLDFAST_CUDART")
+      message(STATUS "Benchmarks: without ${name}; see HOLDFAST_PEER_PATH")
       return()
     endif()
   endforeach()
@@ -36,17 +22,15 @@ function(holdfast_add_peer name)
 
   string(TOUPPER ${name} upper)
   set_property(SOURCE main.cpp APPEND PROPERTY COMPILE_DEFINITIONS BENCH_WITH_${upper})
-  target_link_libraries(holdfast-benchmarks PRIVATE ${target} ${arg_LIBRARIES} ${HOLDFAST_CUDART})
+  target_link_libraries(holdfast-benchmarks PRIVATE ${target} ${arg_LIBRARIES} ${cudart_library})
 endfunction()
 
-holdfast_find_peer(rmm librmm rmm/mr/pool_memory_resource.hpp)
-holdfast_find_peer(rapids_logger rapids_logger rapids_logger/logger.hpp)
 holdfast_add_peer(rmm
   INCLUDES ${rmm_include} ${rmm_include}/rapids ${rapids_logger_include}
   LIBRARIES ${rmm_library} ${rapids_logger_library})
 
-holdfast_find_peer(c10 torch c10/core/AllocatorConfig.h)
-holdfast_find_peer(c10_cuda torch c10/cuda/CUDACachingAllocator.h)
+holdfast_find_library(c10 torch c10/core/AllocatorConfig.h)
+holdfast_find_library(c10_cuda torch c10/cuda/CUDACachingAllocator.h)
 holdfast_add_peer(torch INCLUDES ${c10_cuda_include} LIBRARIES ${c10_cuda_library} ${c10_library})
 
 # librmm finds its logger only if the program has loaded it. The peers' other undefined symbols

@@ -1,6 +1,5 @@
 # Adds the Thrust workloads, if HOLDFAST_WITH_NVCC is on. RMM, their other contender, ships no
 # Thrust and needs a newer one than CUDA 13.0 has: see HOLDFAST_CCCL_INCLUDE_DIR.
-include(${PROJECT_SOURCE_DIR}/cmake/ecosystem.cmake)
 if(NOT HOLDFAST_WITH_NVCC OR NOT TARGET ecosystem::rmm)
   message(STATUS "Benchmarks: without Thrust, which needs HOLDFAST_WITH_NVCC and RMM")
   return()
