@@ -30,9 +30,13 @@ if(HOLDFAST_DRIVER_STUB)
   set_tests_properties(gpu.per_thread PROPERTIES TIMEOUT 240 LABELS gpu RESOURCE_LOCK gpu)
 endif()
 
+# The sanitizer waits for a stream's work when the stream is destroyed, so nothing may stall it then.
+set(stalled "*DeadStreamsHandle*:*PerThreadStreams*:*DuringALaunch*:*RunningLaunches*:*DestroyedStreams*"
+            "*StayInTurn*")
+list(JOIN stalled : stalled)
 if(HOLDFAST_COMPUTE_SANITIZER)
   add_test(NAME gpu.memcheck
     COMMAND ${HOLDFAST_COMPUTE_SANITIZER} --report-api-errors no --error-exitcode 1
-            $<TARGET_FILE:holdfast_core_test> --gtest_filter=-${lengthy})
+            $<TARGET_FILE:holdfast_core_test> --gtest_filter=-${lengthy}:${stalled})
   set_tests_properties(gpu.memcheck PROPERTIES TIMEOUT 600 LABELS gpu RESOURCE_LOCK gpu)
 endif()

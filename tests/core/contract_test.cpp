@@ -231,6 +231,7 @@ TYPED_TEST(Contract, TrimAndDestructionWaitForWorkOnFreedBlocks) {
     } else {
       EXPECT_TRUE(drains(*resource));
     }
+    EXPECT_TRUE(stall.is_open());
     EXPECT_EQ(cuStreamSynchronize(s.get()), CUDA_SUCCESS);
   }
 }

@@ -49,7 +49,6 @@ class forwarding {
   }
 
  protected:
-  // NOLINTNEXTLINE(modernize-pass-by-value): moving a handle copies it
   explicit forwarding(const R& upstream) : upstream_(upstream) {}
 
   // A null `stream` means the synchronous call. Stacked adaptors all learn the same caller.

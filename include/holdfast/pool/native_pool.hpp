@@ -56,7 +56,14 @@ class native_pool {
   native_pool& operator=(const native_pool&) = delete;
 
   CUmemoryPool handle() const noexcept { return handle_; }
+  bool owned() const noexcept { return owned_; }
   void take_ownership() noexcept { owned_ = true; }
+
+  /// Leaves the pool alive, and keeping no memory beyond its blocks.
+  void abandon() {
+    set(pool_attribute::release_threshold, 0);
+    owned_ = false;
+  }
 
   template <CUmemPool_attribute Id, class Value, class Native, pool_attribute::access Access>
   Value get(pool_attribute::tag<Id, Value, Native, Access>) const {

@@ -40,10 +40,15 @@ class pool_state final : public resource_state {
     }
   }
 
+  // Destroying a pool while a stream has frees that the host has not synchronized corrupts the
+  // driver, which crashes in some later call. Only an empty pool can be rid of them all.
   ~pool_state() override {
     driver::clean_up([&] {
       const auto active = device_.activate();
       drain_limbo();
+      if (!pool_.owned()) return;
+      give_back(0);
+      if (pool_.get(pool_attribute::used_current) != 0) pool_.abandon();
     });
   }
 

@@ -114,7 +114,7 @@ class resource_handle {
  protected:
   // Handles share one count, and graphs another, so that the state learns when the handles are
   // gone.
-  explicit resource_handle(std::shared_ptr<State> made) : state_(made.get(), closer{made}) {}
+  explicit resource_handle(const std::shared_ptr<State>& made) : state_(made.get(), closer{made}) {}
   ~resource_handle() = default;
 
   State& state() const noexcept { return *state_; }
