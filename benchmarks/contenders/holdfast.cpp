@@ -15,11 +15,6 @@ class adaptor {
  public:
   explicit adaptor(sizing size)
       : resource_(size.limit == 0 ? Resource() : Resource({.limit = size.limit})) {}
-  adaptor(const adaptor&) = delete;
-  adaptor& operator=(const adaptor&) = delete;
-
-  // A pool that is destroyed with frees pending would hold its memory into the next benchmark.
-  ~adaptor() { BENCH_CU_UNCHECKED(cuCtxSynchronize); }
 
   void* allocate(CUstream stream, std::size_t bytes) { return resource_.allocate(stream, bytes); }
   void deallocate(CUstream stream, void* pointer, std::size_t bytes) {

@@ -44,7 +44,6 @@ class adaptor {
  public:
   static constexpr bool drops_live_blocks = true;
 
-  // NOLINTNEXTLINE(modernize-pass-by-value): a resource is a handle, and moving it copies it.
   explicit adaptor(const Resource& resource) : resource_(resource) {}
 
   void* allocate(CUstream stream, std::size_t bytes) {

@@ -69,7 +69,13 @@ void add_million_block_churn(suite& all, const std::string& name) {
 
 template <allocator A>
 void add_pinned_pair(suite& all, const std::string& name) {
-  all.add("pinned_pair/4KiB", name, [] { return pair<A>({.up_front = 64 * mib}, small_block, 1); });
+  const auto add = [&](const std::string& label, std::size_t bytes, std::size_t threads) {
+    all.add("pinned_pair/" + label, name,
+            [=] { return pair<A>({.up_front = 64 * mib}, bytes, threads); });
+  };
+  add("4KiB", small_block, 1);
+  add("4KiB_16threads", small_block, 16);
+  add("1MiB", mib, 1);
 }
 
 template <allocator A>

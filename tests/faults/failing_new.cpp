@@ -12,7 +12,9 @@ thread_local std::uint64_t countdown = 0;
 
 void* allocate(std::size_t bytes, std::size_t alignment) {
   void* block = nullptr;
-  const bool refuse = countdown != 0 && !sim::inside_call() && --countdown == 0;
+  const bool counts = countdown != 0 && !sim::inside_call();
+  if (counts) --countdown;
+  const bool refuse = counts && countdown == 0;
   if (refuse || posix_memalign(&block, alignment, bytes) != 0) throw std::bad_alloc();
   return block;
 }

@@ -74,16 +74,16 @@ class lane_table {
     for (slot& each : slots_) each.stream.store(lane::no_stream, std::memory_order_relaxed);
   }
 
-  locked_lane find(driver::stream_id stream) const noexcept {
-    for (std::size_t i = 0; i < neighbourhood; ++i) {
-      const slot& candidate = slots_[slot_of(stream, i)];
-      if (candidate.stream.load(std::memory_order_acquire) != stream) continue;
-      locked_lane found(*candidate.held);
-      if (found->stream != stream) break;
-      found->touched = true;
-      return found;
+  [[gnu::always_inline]] locked_lane find(driver::stream_id stream) const noexcept {
+    const slot* place = &slots_[slot_of(stream, 0)];
+    for (std::size_t step = 1; place->stream.load(std::memory_order_acquire) != stream; ++step) {
+      if (step == neighbourhood) return {};
+      place = &slots_[slot_of(stream, step)];
     }
-    return {};
+    locked_lane found(*place->held);
+    if (found->stream != stream) return {};
+    found->touched = true;
+    return found;
   }
 
   /// Finds the stream's lane, or gives it one. `prepare` readies a lane for its new stream.

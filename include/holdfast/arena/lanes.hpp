@@ -28,7 +28,9 @@ class lanes {
         reuses_frees_(reuses_frees),
         allowance_(limit) {}
 
-  locked_lane find(driver::stream_id id) const noexcept { return table_.find(id); }
+  [[gnu::always_inline]] locked_lane find(driver::stream_id id) const noexcept {
+    return table_.find(id);
+  }
 
   locked_lane claim(stream_ref stream, driver::stream_id id) {
     return table_.claim(id, [&](lane& taken) {

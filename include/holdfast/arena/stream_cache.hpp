@@ -38,7 +38,7 @@ class stream_cache {
   }
 
   /// False if the block does not fit.
-  bool put(range block) noexcept {
+  [[gnu::always_inline]] bool put(range block) noexcept {
     if (bytes_ + block.size > budget) return false;
     if (reuses_frees_ && block.size <= placement::largest_small_block) return stock(block);
     if (outbox_count_ == outbox_.size()) return false;
