@@ -200,9 +200,9 @@ inline void disarm_in_child() noexcept {
   int version = 0;
   entries.driver_version(&version);
   if (version < 12060) {
-    throw error(CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER,
-                "the driver supports CUDA version " + std::to_string(version) +
-                    "; install one for CUDA 12.6 (12060) or later");
+    throw error(CUDA_ERROR_NOT_SUPPORTED, "the driver supports CUDA version " +
+                                              std::to_string(version) +
+                                              "; install one for CUDA 12.6 (12060) or later");
   }
   pthread_atfork(nullptr, nullptr, disarm_in_child);
   return true;
