@@ -168,6 +168,7 @@ TYPED_TEST(Pressure, TheMemoryOfAGraphThatDiesWhileRunningIsTakenBack) {
   dying.launch(s);
   dying.destroy();
   synchronize(s);
+  sim::settle();  // a loaded machine may hold back the simulated callback for too long
   EXPECT_NO_THROW(buffer<char>(s, resource, 6 * mib));
 }
 

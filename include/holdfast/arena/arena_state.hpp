@@ -29,6 +29,8 @@ class arena_state final : public resource_state {
           return pointer_to(block);
         }
       }
+    } else if (is_plain(bytes, alignment)) {
+      if (void* const block = reuse_in_capture(stream, size_class::round(bytes))) return block;
     }
     return allocate_generally(stream, bytes, alignment);
   }
@@ -42,6 +44,8 @@ class arena_state final : public resource_state {
         if (own->cache.put(block)) return own->drift.freed(block.size);
         if (try_overflow(*own, stream, block)) return;
       }
+    } else if (is_plain(bytes) && free_in_capture(stream, block)) {
+      return;
     }
     deallocate_generally(stream, pointer, bytes);
   }
@@ -155,6 +159,20 @@ class arena_state final : public resource_state {
   }
 
   bool may_own(range block) const noexcept override { return heap_.joins.contain(block); }
+
+  [[gnu::noinline]] void* reuse_in_capture(stream_ref stream, std::size_t size) {
+    driver::capture now;
+    if (!driver::is_capturing(cuda_, stream.get(), now)) return nullptr;
+    const address block = ledger_.reuse_just_freed(now, {size});
+    return block != nowhere ? pointer_to(block) : nullptr;
+  }
+
+  [[gnu::noinline]] bool free_in_capture(stream_ref stream, range block) noexcept try {
+    driver::capture now;
+    return driver::is_capturing(cuda_, stream.get(), now) && ledger_.free_newborn(now, block);
+  } catch (...) {
+    return false;  // the general path tries again, and reports
+  }
 
   /// What a stream may leave unmerged, or unreported.
   std::size_t slack() const noexcept {

@@ -39,6 +39,15 @@ inline capture capture_of(CUstream stream) {
   return found;
 }
 
+/// Fills in `found` if the stream is capturing. False also when the driver refuses.
+inline bool is_capturing(const table& cuda, CUstream stream, capture& found) noexcept {
+  CUstreamCaptureStatus status{};
+  found.state = stream_state::capturing;
+  return cuda.capture_info.raw(stream, &status, &found.id, &found.graph, &found.frontier,
+                               &found.edges, &found.width) == CUDA_SUCCESS &&
+         status == CU_STREAM_CAPTURE_STATUS_ACTIVE;
+}
+
 /// The hot paths' test. False also when the driver refuses; `capture_of` then says why.
 inline bool is_eager(const table& cuda, CUstream stream) noexcept {
   CUstreamCaptureStatus status;

@@ -2,6 +2,8 @@
 // graphs keep, and those that other streams also use. All six resources share this code.
 #pragma once
 
+#include <unistd.h>
+
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -39,6 +41,17 @@ class ledger {
   /// How many holds have ended.
   std::size_t endings() const noexcept { return endings_.load(); }
 
+  /// Whether a hold has ended since. The driver reports a launched graph's end a moment after a
+  /// synchronize has returned, so this allows a few milliseconds for it.
+  bool await_ending(std::size_t endings_before) const noexcept {
+    for (int nap = 0; nap < 15; ++nap) {
+      if (const std::lock_guard lock(mutex_); endings_ != endings_before || graph_bytes_ == 0)
+        break;
+      usleep(200);
+    }
+    return endings_ != endings_before;
+  }
+
   address allocate_in(const driver::capture& capture, const placement::request& wanted) {
     if (const address block = reuse_just_freed(capture, wanted); block != nowhere) return block;
     source_.collect_some();
@@ -56,23 +69,45 @@ class ledger {
     return block.begin;
   }
 
-  void free_in(stream_ref stream, const driver::capture& capture, range block) {
-    std::unique_lock lock(mutex_);
+  /// The commonest allocation in a capture, which needs no driver call. Else `nowhere`.
+  address reuse_just_freed(const driver::capture& now, const placement::request& wanted) {
+    const std::lock_guard lock(mutex_);
+    if (last_free_.capture != now.id) return nowhere;
+    scratch& pieces = last_free_.scratch_for(wanted.size);
+    const range block{pieces.just_freed(wanted, now), wanted.size};
+    if (block.begin != nowhere) take_scratch(block, last_free_);
+    return block.begin;
+  }
+
+  /// Frees a block that this capture allocated, with no driver call. False for any other block.
+  bool free_newborn(const driver::capture& capture, range block) {
+    const std::lock_guard lock(mutex_);
     const auto found = entries_.find(block.begin);
-    if (found == entries_.end() || found->second.born.capture != capture.id) {
-      lock.unlock();
-      return free_older_block(*keeper::of(capture), block, driver::context::of(stream.get()));
-    }
+    if (found == entries_.end() || found->second.born.capture != capture.id) return false;
     entry& listed = checked(found->second, block);
     if (const birth& born = listed.born; born.reusable && listed.work.empty()) {
       born.scratch_for(block.size).add(block, free_point::at(capture));
       born.graph->blocks.erase(block.begin);
       if (born.group != nullptr) born.group->blocks.erase(block.begin);
-      graph_bytes_ += block.size;
-      last_free_ = listed.born;
+      last_free_ = born;
       entries_.erase(found);
-      return filter_.remove(block.begin);
+      filter_.remove(block.begin);
+    } else {
+      listed.freed = true;
     }
+    graph_bytes_ += block.size;
+    return true;
+  }
+
+  void free_in(stream_ref stream, const driver::capture& capture, range block) {
+    if (free_newborn(capture, block)) return;
+    // Work from before the capture may still use the block, and no event can be recorded now.
+    const prior_work earlier{{}, {driver::context::of(stream.get())}};
+    account& holder = account_of(*keeper::of(capture));
+    const std::lock_guard lock(mutex_);
+    entry& listed = live_entry(block);
+    listed.work.add(earlier);
+    add_holder(listed, block, holder);
     listed.freed = true;
     graph_bytes_ += block.size;
   }
@@ -195,7 +230,8 @@ class ledger {
     // Holds the resource alive, in a form that can pass to another thread without allocating.
     background::job clean_up = std::make_unique<std::function<void()>>(
         [source = book.source_.shared_from_this()] { source->clean_up_after_graphs(); });
-    std::unordered_set<address> blocks;
+    std::unordered_set<address, std::hash<address>, std::equal_to<>, spare_node_allocator<address>>
+        blocks;
     std::array<scratch, 2> scratches;
     prior_work launches;
   };
@@ -233,27 +269,6 @@ class ledger {
       accounts_.insert(made.get());
       return made;
     }));
-  }
-
-  // Work from before the capture may still use the block, and no event can be recorded now.
-  void free_older_block(keeper& graph, range block, const driver::context& context) {
-    account& holder = account_of(graph);
-    const std::lock_guard lock(mutex_);
-    entry& listed = live_entry(block);
-    listed.work.add({{}, {context}});
-    add_holder(listed, block, holder);
-    listed.freed = true;
-    graph_bytes_ += block.size;
-  }
-
-  // The commonest case, which needs neither the keeper nor a look at the graph.
-  address reuse_just_freed(const driver::capture& now, const placement::request& wanted) {
-    const std::lock_guard lock(mutex_);
-    if (last_free_.capture != now.id) return nowhere;
-    scratch& pieces = last_free_.scratch_for(wanted.size);
-    const range block{pieces.just_freed(wanted, now), wanted.size};
-    if (block.begin != nowhere) take_scratch(block, last_free_);
-    return block.begin;
   }
 
   address reuse(capture_order& order, const driver::capture& now, const placement::request& wanted,
@@ -423,7 +438,9 @@ class ledger {
   placement::address_filter filter_;
 
   mutable std::mutex mutex_;
-  std::unordered_map<address, entry> entries_;
+  std::unordered_map<address, entry, std::hash<address>, std::equal_to<>,
+                     spare_node_allocator<std::pair<const address, entry>>>
+      entries_;
   std::unordered_set<const account*> accounts_;
   std::atomic<std::size_t> graph_bytes_{0};
   std::atomic<std::size_t> endings_{0};

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <holdfast/graph/capture_order.hpp>
+#include <holdfast/graph/spare_node_allocator.hpp>
 #include <holdfast/placement/range.hpp>
 
 namespace holdfast::detail {
@@ -88,7 +89,9 @@ class scratch {
     std::size_t size;
     free_point when;
   };
-  using iterator = std::map<address, piece>::iterator;
+  using piece_map =
+      std::map<address, piece, std::less<>, spare_node_allocator<std::pair<const address, piece>>>;
+  using iterator = piece_map::iterator;
 
   // Bounds the search, so that capture time stays linear however many branches there are.
   static constexpr std::size_t window = 256;
@@ -118,7 +121,7 @@ class scratch {
     whole.size = at - begin;
   }
 
-  std::map<address, piece> pieces_;
+  piece_map pieces_;
   address cursor_ = 0;
 };
 

@@ -2,8 +2,6 @@
 // Pools and arenas put their hot paths in front of it, and fall back to it for everything unusual.
 #pragma once
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <bit>
 #include <cstddef>
@@ -104,7 +102,7 @@ class resource_state : public block_source {
     const activity trimming("holdfast: trim");
     const std::size_t endings = ledger_.endings();
     shrink(keep);
-    if (graphs_ended_since(endings)) shrink(keep);
+    if (ledger_.await_ending(endings)) shrink(keep);
   }
 
   /// The last handle is gone. What graphs still hold stays; the rest goes back now.
@@ -211,7 +209,7 @@ class resource_state : public block_source {
     for (int attempt = 0; true; ++attempt) {
       const std::size_t endings = ledger_.endings();
       if (const address block = try_allocate(stream, wanted); block != nowhere) return block;
-      if (attempt < 8 && graphs_ended_since(endings)) continue;
+      if (attempt < 8 && ledger_.await_ending(endings)) continue;
       const out_of_memory failure(describe_shortage(wanted.size));
       if (!on_out_of_memory_ || !on_out_of_memory_(failure)) throw out_of_memory(failure);
     }
@@ -219,12 +217,6 @@ class resource_state : public block_source {
 
   shortage describe_shortage(std::size_t bytes) {
     return {device_.ordinal(), bytes, limit_, stats(), largest_free_block(), device_.free_memory()};
-  }
-
-  // The driver reports a launched graph's end a moment after a synchronize has returned.
-  bool graphs_ended_since(std::size_t endings) {
-    for (int nap = 0; nap < 10 && ledger_.graph_bytes() != 0; ++nap) usleep(200);
-    return ledger_.endings() != endings;
   }
 
   range keepable_block(const void* pointer, std::size_t bytes) {
