@@ -61,6 +61,7 @@
   X(fill_rows_32, "cuMemsetD2D32Async", CUdeviceptr, std::size_t, unsigned, std::size_t, \
     std::size_t, CUstream) \
   X(allocation_range, "cuMemGetAddressRange_v2", CUdeviceptr*, std::size_t*, CUdeviceptr) \
+  X(ipc_handle, "cuIpcGetMemHandle", CUipcMemHandle*, CUdeviceptr) \
   X(pointer_attribute, "cuPointerGetAttribute", void*, CUpointer_attribute, CUdeviceptr) \
   X(managed_allocate, "cuMemAllocManaged", CUdeviceptr*, std::size_t, unsigned) \
   X(managed_advise, "cuMemAdvise_v2", CUdeviceptr, std::size_t, CUmem_advise, CUmemLocation) \
@@ -75,6 +76,11 @@
   X(page_create, "cuMemCreate", CUmemGenericAllocationHandle*, std::size_t, \
     const CUmemAllocationProp*, unsigned long long) \
   X(page_release, "cuMemRelease", CUmemGenericAllocationHandle) \
+  X(page_retain, "cuMemRetainAllocationHandle", CUmemGenericAllocationHandle*, void*) \
+  X(page_export, "cuMemExportToShareableHandle", void*, CUmemGenericAllocationHandle, \
+    CUmemAllocationHandleType, unsigned long long) \
+  X(page_import, "cuMemImportFromShareableHandle", CUmemGenericAllocationHandle*, void*, \
+    CUmemAllocationHandleType) \
   X(page_map, "cuMemMap", CUdeviceptr, std::size_t, std::size_t, CUmemGenericAllocationHandle, \
     unsigned long long) \
   X(page_unmap, "cuMemUnmap", CUdeviceptr, std::size_t) \
