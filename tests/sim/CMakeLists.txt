@@ -11,7 +11,7 @@ set_target_properties(holdfast_sim_driver PROPERTIES
   UNITY_BUILD_BATCH_SIZE 0
   LIBRARY_OUTPUT_DIRECTORY $<1:${HOLDFAST_SIM_DIR}>)
 target_compile_features(holdfast_sim_driver PUBLIC cxx_std_20)
-target_link_libraries(holdfast_sim_driver PUBLIC holdfast::cuda_headers)
+target_link_libraries(holdfast_sim_driver PUBLIC holdfast::cuda_headers PRIVATE holdfast::holdfast)
 # nodelete: the driver's thread outlives dlclose.
 target_link_options(holdfast_sim_driver PRIVATE
   LINKER:-z,nodelete LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -130,7 +130,10 @@ CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) {
 }
 
 CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
-  return call(__func__, [&] { required(can) = &device_context(device) != &device_context(peer); });
+  return call(__func__, [&] {
+    required(can) =
+        &device_context(device) != &device_context(peer) && the<machine>().has_peer_access;
+  });
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice device) {
@@ -209,7 +212,7 @@ CUresult cuCtxEnablePeerAccess(CUcontext handle, unsigned flags) {
     context& ctx = current_context();
     const context& peer = usable(find_context(handle));
     require(flags == 0);
-    require(&peer != &ctx, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+    require(&peer != &ctx && the<machine>().has_peer_access, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
     require((ctx.peers >> peer.device & 1) == 0, CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
     ctx.peers |= 1U << peer.device;
   });

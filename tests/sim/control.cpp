@@ -79,6 +79,7 @@ void change_version(int version) { the<machine>().driver_version = version; }
 void change_memory(int device, std::size_t bytes) {
   device_context(device).memory.capacity = bytes;
 }
+void change_peer_access(bool possible) { the<machine>().has_peer_access = possible; }
 void change_error(int device, CUresult error) { device_context(device).sticky_error = error; }
 std::uint64_t count_violations() { return the<machine>().violations; }
 std::uint64_t count_device_waits() { return the<machine>().device_waits; }
@@ -108,6 +109,7 @@ constexpr detail::controls controls{
     .set_attribute = locked<change_attribute>,
     .set_driver_version = locked<change_version>,
     .set_device_memory = locked<change_memory>,
+    .set_peer_access = locked<change_peer_access>,
     .set_sticky_error = locked<change_error>,
     .fail = arm,
     .failed_call = [] { return injected.failed; },

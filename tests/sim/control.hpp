@@ -39,6 +39,7 @@ struct controls {
   void (*set_attribute)(int, CUdevice_attribute, int);
   void (*set_driver_version)(int);
   void (*set_device_memory)(int, std::size_t);
+  void (*set_peer_access)(bool);
   void (*set_sticky_error)(int, CUresult);
   void (*fail)(const char*, std::uint64_t, CUresult);
   const char* (*failed_call)();
@@ -84,6 +85,11 @@ inline void set_driver_version(int version) {
 /// The default is 80 GiB.
 inline void set_device_memory(int device, std::size_t bytes) {
   detail::invoke<&detail::controls::set_device_memory>(device, bytes);
+}
+
+/// Whether devices can be given access to one another's memory, as they can by default.
+inline void set_peer_access(bool possible) {
+  detail::invoke<&detail::controls::set_peer_access>(possible);
 }
 
 /// Makes the device's context fail as after a fault, until a reset or `CUDA_SUCCESS` here.

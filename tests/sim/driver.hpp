@@ -100,6 +100,7 @@ struct machine {
   int device_count;
   budget host_memory{256 * 1024 * mib};
   int driver_version = 13000;
+  bool has_peer_access = true;
   bool initialized = false;
   bool shut_down = false;
   bool forked = false;

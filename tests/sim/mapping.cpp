@@ -1,11 +1,15 @@
 // Virtual memory management. Physical allocations are ranges of one sparse file, so their contents
-// follow them from one address to another.
+// follow them from one address to another. An exported one is a new descriptor of that file, whose
+// position is at a copy of the allocation's `extent`.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <bit>
+#include <string>
+
+#include <holdfast/interop/file_descriptor.hpp>
 
 #include "memory.hpp"
 
@@ -14,16 +18,25 @@ namespace {
 
 constexpr std::size_t granularity = 2 * mib;
 
-struct physical {
+struct extent {
   placement where;
   std::size_t size;
   off_t offset;
 };
 
+struct physical : extent {
+  enum class kind { unshareable, shareable, exported, imported } type;
+};
+
+struct page_handle {
+  std::shared_ptr<physical> pages;
+  file_descriptor foreign_file{};  // The exporter's, if the handle was imported.
+};
+
 struct mapping_state {
   int file = memfd_create("simulated device memory", MFD_CLOEXEC);
   off_t file_size = 0;
-  std::unordered_map<CUmemGenericAllocationHandle, std::shared_ptr<physical>> handles;
+  std::unordered_map<CUmemGenericAllocationHandle, page_handle> handles;
   std::map<CUdeviceptr, std::size_t> reservations;
 };
 
@@ -31,17 +44,32 @@ mapping_state& address_space() { return the<mapping_state>(); }
 
 void release_pages(const physical* pages) {
   pages->where.memory().used -= pages->size;
-  if (fallocate(address_space().file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, pages->offset,
+  // Another process may still map exported pages.
+  if (pages->type != physical::kind::exported &&
+      fallocate(address_space().file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, pages->offset,
                 static_cast<off_t>(pages->size)) != 0) {
     die("cannot give pages back to the host");
   }
   delete pages;
 }
 
-const std::shared_ptr<physical>& find_pages(CUmemGenericAllocationHandle handle) {
+const page_handle& find_handle(CUmemGenericAllocationHandle handle) {
   const auto found = address_space().handles.find(handle);
   require(found != address_space().handles.end());
   return found->second;
+}
+
+CUmemGenericAllocationHandle add_handle(page_handle added) {
+  const CUmemGenericAllocationHandle handle = unique_id();
+  address_space().handles[handle] = std::move(added);
+  return handle;
+}
+
+// Returns the offset of the new bytes.
+off_t extend_file(std::size_t size) {
+  const off_t end = address_space().file_size + static_cast<off_t>(size);
+  require(ftruncate(address_space().file, end) == 0, CUDA_ERROR_OUT_OF_MEMORY);
+  return std::exchange(address_space().file_size, end);
 }
 
 placement placement_of(const CUmemAllocationProp* prop) {
@@ -129,13 +157,53 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* out, size_t size,
     const placement where = placement_of(prop);
     require(out != nullptr && size > 0 && size % granularity == 0 && flags == 0);
     require(size <= where.memory().available(), CUDA_ERROR_OUT_OF_MEMORY);
-    const off_t offset = address_space().file_size;
-    address_space().file_size += static_cast<off_t>(size);
-    require(ftruncate(address_space().file, address_space().file_size) == 0,
-            CUDA_ERROR_OUT_OF_MEMORY);
+    const extent made{where, size, extend_file(size)};
+    const auto type = (prop->requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) != 0
+                          ? physical::kind::shareable
+                          : physical::kind::unshareable;
     where.memory().used += size;
-    *out = unique_id();
-    address_space().handles[*out] = {new physical{where, size, offset}, release_pages};
+    *out = add_handle({{new physical{made, type}, release_pages}});
+  });
+}
+
+CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* out, void* address) {
+  return call(__func__, [&] {
+    const region& r = required(find_region(address_of(address))).second;
+    require(out != nullptr && r.type == region::kind::mapped);
+    const auto pages = std::static_pointer_cast<physical>(r.pages);
+    require(pages->type != physical::kind::imported, CUDA_ERROR_NOT_SUPPORTED);
+    *out = add_handle({pages});
+  });
+}
+
+CUresult cuMemExportToShareableHandle(void* out, CUmemGenericAllocationHandle handle,
+                                      CUmemAllocationHandleType type, unsigned long long flags) {
+  return call(__func__, [&] {
+    physical& pages = *find_handle(handle).pages;
+    require(out != nullptr && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && flags == 0);
+    require(pages.type == physical::kind::shareable || pages.type == physical::kind::exported);
+    const std::string path = "/proc/self/fd/" + std::to_string(address_space().file);
+    file_descriptor file(open(path.c_str(), O_RDWR));
+    const extent described = pages;
+    const off_t position = extend_file(granularity);
+    require(pwrite(file.get(), &described, sizeof described, position) == sizeof described &&
+                lseek(file.get(), position, SEEK_SET) == position,
+            CUDA_ERROR_OPERATING_SYSTEM);
+    pages.type = physical::kind::exported;
+    *static_cast<int*>(out) = file.release();
+  });
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* out, void* descriptor,
+                                        CUmemAllocationHandleType type) {
+  return call(__func__, [&] {
+    require(out != nullptr && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    file_descriptor file(fcntl(static_cast<int>(address_of(descriptor)), F_DUPFD_CLOEXEC, 0));
+    extent described{};
+    require(pread(file.get(), &described, sizeof described, lseek(file.get(), 0, SEEK_CUR)) ==
+            sizeof described);
+    *out = add_handle({std::make_shared<physical>(physical{described, physical::kind::imported}),
+                       std::move(file)});
   });
 }
 
@@ -146,13 +214,14 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
 CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
                   CUmemGenericAllocationHandle handle, unsigned long long flags) {
   return call(__func__, [&] {
-    const auto& pages = find_pages(handle);
+    const auto& [pages, foreign_file] = find_handle(handle);
     require(flags == 0 && address % granularity == 0);
     require(is_reserved(address, size) && is_unmapped(address, size));
     require(offset == 0 && size == pages->size, CUDA_ERROR_NOT_SUPPORTED);
-    require(mmap(host_pointer(address), size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
-                 address_space().file, pages->offset) != MAP_FAILED,
-            CUDA_ERROR_OUT_OF_MEMORY);
+    require(
+        mmap(host_pointer(address), size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+             foreign_file ? foreign_file.get() : address_space().file, pages->offset) != MAP_FAILED,
+        CUDA_ERROR_OUT_OF_MEMORY);
     regions()[address] = {.type = region::kind::mapped,
                           .size = size,
                           .where = pages->where,
@@ -173,8 +242,15 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc*
                         size_t count) {
   return call(__func__, [&] {
     require(changes != nullptr && count > 0);
-    for (std::size_t i = 0; i < count; ++i) grant_index(changes[i].location);
-    for (auto [next, end] = whole_mappings(address, size); next != end; ++next) {
+    const auto [first, end] = whole_mappings(address, size);
+    for (std::size_t i = 0; i < count; ++i) {
+      const placement user = pinned_placement(changes[i].location);
+      const placement owner = first->second.where;
+      require(the<machine>().has_peer_access || user.type != placement::kind::device ||
+                  owner.type != placement::kind::device || user.device == owner.device,
+              CUDA_ERROR_INVALID_DEVICE);
+    }
+    for (auto next = first; next != end; ++next) {
       for (std::size_t i = 0; i < count; ++i) {
         (*next->second.access)[grant_index(changes[i].location)] = changes[i].flags;
       }
