@@ -4,8 +4,8 @@ import cupy
 
 import holdfast
 
-holdfast.set_default(holdfast.Resource(limit=256 << 20))
 holdfast.cupy.install()
+cupy.get_default_memory_pool().set_limit(256 << 20)
 
 numbers = cupy.arange(1_000_000)
 print(f"sum {numbers.sum()}; {holdfast.cupy.stats()}")
