@@ -2,24 +2,22 @@
 
 Each allocator gets a process, and the processes take turns at the same steps, so that they meet
 the GPU in the same state. A first pass over the shapes warms up, and counts only for the peak.
+A sample is the mean step of one pass in one process.
 """
 
 import argparse
+import functools
+import gc
 import json
-import multiprocessing
-import os
 import random
 import statistics
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
+from workers import ALLOCATORS, Worker, call_all, machine, spread, stop
 
-import holdfast.torch
-
-ALLOCATORS = ("pytorch", "expandable", "holdfast")
 Workload = tuple[Any, Callable[[random.Random], Any]]  # a model, and its loss on a random batch
 
 
@@ -58,89 +56,67 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
 }
 
 
-def peaks_in_mib(allocator: str) -> dict[str, float]:
-    if allocator == "holdfast":
-        now = holdfast.torch.stats()
-        used, reserved = now.peak_used_bytes, now.peak_reserved_bytes
-    else:
-        used, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-    return {"peak_used_mib": used / 2**20, "peak_reserved_mib": reserved / 2**20}
-
-
-def serve(allocator: str, workload: str, parent: Connection) -> None:
-    """Runs the step whose number it is sent, and answers with its seconds and the peaks."""
-    os.environ.pop("PYTORCH_CUDA_ALLOC_CONF", None)
-    os.environ["PYTORCH_ALLOC_CONF"] = f"expandable_segments:{allocator == 'expandable'}"
-    if allocator == "holdfast":
-        holdfast.torch.install()
-
+@functools.cache
+def prepare(workload: str) -> tuple[Callable[[random.Random], Any], Any]:
     torch.manual_seed(0)
     with torch.device("cuda"):
         model, loss_of = WORKLOADS[workload]()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    return loss_of, torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+
+def step_ms(workload: str, shape: int) -> float:
+    loss_of, optimizer = prepare(workload)
+    start = time.perf_counter()
+    with torch.device("cuda"), torch.autocast("cuda", torch.bfloat16):
+        loss = loss_of(random.Random(shape))
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
     torch.cuda.synchronize()
-    parent.send(torch.cuda.get_device_name())
-    while (step := parent.recv()) is not None:
-        start = time.perf_counter()
-        with torch.device("cuda"), torch.autocast("cuda", torch.bfloat16):
-            loss = loss_of(random.Random(step))
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        torch.cuda.synchronize()
-        parent.send((time.perf_counter() - start, peaks_in_mib(allocator)))
+    return 1e3 * (time.perf_counter() - start)
 
 
-def start_worker(allocator: str, workload: str) -> Connection:
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    context.Process(target=serve, args=(allocator, workload, theirs), daemon=True).start()
-    theirs.close()
-    return ours
-
-
-def measure(workers: dict[str, list[Connection]], shapes: int, passes: int) -> dict[str, Any]:
-    """Takes each shape's median over the passes, then the mean over shapes and workers."""
-    turns = [(name, worker) for name, group in workers.items() for worker in group]
-    seconds: dict[Connection, list[list[float]]] = {
-        worker: [[] for _ in range(shapes)] for _, worker in turns
+def peaks_in_mib() -> dict[str, float]:
+    return {
+        "peak_allocated_mib": torch.cuda.max_memory_allocated() / 2**20,
+        "peak_reserved_mib": torch.cuda.max_memory_reserved() / 2**20,
     }
+
+
+def forget_workload() -> None:
+    prepare.cache_clear()
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+
+
+def measure(workers: list[Worker], workload: str, shapes: int, passes: int) -> dict[str, Any]:
     for shape in range(shapes):
-        for _, worker in turns:
-            worker.send(shape)
-        for _, worker in turns:
-            worker.recv()
-    peaks = {}
+        call_all(workers, step_ms, workload, shape)
+    results: dict[str, Any] = {worker.allocator: {"step_ms": []} for worker in workers}
     order = random.Random(0)
     for _ in range(passes):
+        totals = dict.fromkeys(workers, 0.0)
         for shape in range(shapes):
-            order.shuffle(turns)
-            for name, worker in turns:
-                worker.send(shape)
-                taken, peaks[name] = worker.recv()
-                seconds[worker][shape].append(taken)
-    results = {}
-    for name, group in workers.items():
-        warm = [
-            1e3 * statistics.mean(statistics.median(each) for each in seconds[worker])
-            for worker in group
-        ]
-        results[name] = {
-            "step_ms": statistics.mean(warm),
-            "step_ms_by_process": warm,
-            **peaks[name],
-        }
+            for worker in order.sample(workers, len(workers)):
+                totals[worker] += worker.call(step_ms, workload, shape)
+        for worker, total in totals.items():
+            results[worker.allocator]["step_ms"].append(total / shapes)
+    for worker in workers:
+        results[worker.allocator].update(worker.call(peaks_in_mib))
+    call_all(workers, forget_workload)
     return results
 
 
 def report(workload: str, results: dict[str, Any]) -> None:
     base = next(iter(results.values()))
     for name, own in results.items():
-        slower = own["step_ms"] / base["step_ms"] - 1
+        slower = statistics.median(own["step_ms"]) / statistics.median(base["step_ms"]) - 1
         larger = own["peak_reserved_mib"] / base["peak_reserved_mib"] - 1
         print(
-            f"{workload:14} {name:10} step {own['step_ms']:7.2f} ms ({slower:+6.1%})"
-            f"  peak used {own['peak_used_mib']:6.0f} MiB"
+            f"{workload:14} {name:10} step {spread(own['step_ms'], 2):>24} ms ({slower:+6.1%})"
+            f"  peak allocated {own['peak_allocated_mib']:6.0f} MiB"
             f"  peak reserved {own['peak_reserved_mib']:6.0f} MiB ({larger:+6.1%})",
             flush=True,
         )
@@ -151,41 +127,25 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=ALLOCATORS)
     parser.add_argument("--shapes", type=int, default=12, help="steps in a pass")
-    parser.add_argument("--passes", type=int, default=3, help="timed passes")
+    parser.add_argument("--passes", type=int, default=5, help="timed passes")
     parser.add_argument("--processes", type=int, default=1, help="for each allocator")
     parser.add_argument("--json", help="a file for the results")
     args = parser.parse_args()
     if min(args.shapes, args.passes, args.processes) < 1:
         parser.error("shapes, passes and processes must be at least 1")
 
-    # Importing takes longer than measuring, so all processes start at once.
-    workers = {
-        workload: {
-            name: [start_worker(name, workload) for _ in range(args.processes)]
-            for name in args.allocators
-        }
-        for workload in args.workloads
-    }
-    everyone = [each for teams in workers.values() for team in teams.values() for each in team]
-    (gpu,) = {worker.recv() for worker in everyone}
-    print(f"{gpu}, PyTorch {torch.__version__}", flush=True)
+    workers = [Worker(name) for name in args.allocators for _ in range(args.processes)]
+    gpu = call_all(workers, machine)[0]
+    print(f"{gpu}; medians, with the range", flush=True)
     results = {}
-    for workload, teams in workers.items():
-        results[workload] = measure(teams, args.shapes, args.passes)
+    for workload in args.workloads:
+        results[workload] = measure(workers, workload, args.shapes, args.passes)
         report(workload, results[workload])
-        for team in teams.values():
-            for worker in team:
-                worker.send(None)
-        for team in teams.values():
-            for worker in team:
-                worker.poll(30)  # Returns when the process has ended.
+    stop(workers)
     if args.json:
         with open(args.json, "w") as file:
             json.dump({"gpu": gpu, "results": results}, file, indent=1)
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except EOFError:
-        raise SystemExit("a worker failed; its error is above") from None
+    main()
