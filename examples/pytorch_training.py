@@ -4,7 +4,7 @@ import torch
 
 import holdfast
 
-holdfast.torch.install()  # before PyTorch first uses CUDA
+holdfast.torch.install()
 
 model = torch.nn.Linear(64, 1, device="cuda")
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -27,4 +27,6 @@ for _ in range(100):
     graph.replay()
 
 assert loss.item() < first / 100
-print(f"loss {first:.3g} -> {loss.item():.3g}; {holdfast.torch.stats()}")
+print(f"loss {first:.3g} -> {loss.item():.3g}")
+print(f"PyTorch's tensors peaked at {torch.cuda.max_memory_allocated()} bytes")
+print(holdfast.torch.stats())
