@@ -60,6 +60,9 @@ HOLDFAST_API holdfast_status holdfast_default(int device, holdfast_resource** re
  * one has live blocks, which would be freed to the wrong resource, or serves PyTorch or CuPy. */
 HOLDFAST_API holdfast_status holdfast_set_default(holdfast_resource* resource);
 
+/* The pinned arena that PyTorch and CuPy share. The first call makes it, on the current device. */
+HOLDFAST_API holdfast_status holdfast_default_pinned(holdfast_resource** resource);
+
 /* Blocks */
 
 /* A CUstream or cudaStream_t. Null is the legacy stream, however the caller was compiled. */
@@ -71,12 +74,15 @@ HOLDFAST_API holdfast_status holdfast_allocate(holdfast_resource* resource, hold
 /* All work on the block must be ordered before this point of `stream`. `bytes` is as allocated. */
 HOLDFAST_API void holdfast_deallocate(holdfast_resource* resource, holdfast_stream stream,
                                       void* block, size_t bytes);
+/* The same by address alone, for arenas. */
+HOLDFAST_API void holdfast_free(holdfast_resource* resource, holdfast_stream stream, void* block);
 
 /* For any stream at once. The block belongs to no capture, even if one is under way. */
 HOLDFAST_API holdfast_status holdfast_allocate_sync(holdfast_resource* resource, size_t bytes,
                                                     size_t alignment, void** block);
 /* All work on the block must have finished. */
 HOLDFAST_API void holdfast_deallocate_sync(holdfast_resource* resource, void* block, size_t bytes);
+HOLDFAST_API void holdfast_free_sync(holdfast_resource* resource, void* block);
 
 /* The block's free will also wait for the work that `stream` has queued so far. If the stream is
  * capturing, its graph keeps the block. */
@@ -98,6 +104,12 @@ typedef struct holdfast_statistics {
 
 HOLDFAST_API holdfast_status holdfast_stats(holdfast_resource* resource,
                                             holdfast_statistics* stats);
+/* Both peaks start again from the present figures. */
+HOLDFAST_API holdfast_status holdfast_reset_peaks(holdfast_resource* resource);
+/* 0 stands for no limit. Only an arena's can change. One that is below the reserved bytes makes the
+ * arena give back what it can, for which it may wait for the device. */
+HOLDFAST_API holdfast_status holdfast_limit(holdfast_resource* resource, size_t* bytes);
+HOLDFAST_API holdfast_status holdfast_set_limit(holdfast_resource* resource, size_t bytes);
 /* Returns unused memory to the driver, down to `keep` reserved bytes. May wait for the device. */
 HOLDFAST_API holdfast_status holdfast_trim(holdfast_resource* resource, size_t keep);
 /* Lets kernels on another device use every block, later ones too. */

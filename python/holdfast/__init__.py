@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from holdfast._errors import DriverError, Error, InUseError, OutOfMemoryError
-from holdfast._resource import Resource, Statistics, default, set_default
+from holdfast._resource import Resource, Statistics, default, default_pinned, set_default
 
 __all__ = [
     "DriverError",
@@ -14,6 +14,7 @@ __all__ = [
     "Resource",
     "Statistics",
     "default",
+    "default_pinned",
     "set_default",
 ]
 

@@ -88,8 +88,8 @@ def ordinal(device: int | None) -> int:
     return CURRENT_DEVICE if device is None else _in_range(device, "device", 31)
 
 
-def hook_address(name: str) -> int:
-    return ctypes.cast(_library[f"holdfast_hook_{name}"], c_void_p).value or 0
+def address_of(function: str) -> int:
+    return ctypes.cast(_library[f"holdfast_{function}"], c_void_p).value or 0
 
 
 # The collector runs a dead cycle's finalizers in no useful order. An object that it does not track
@@ -103,14 +103,18 @@ _last_driver_error = _declare("last_driver_error", c_int)
 create = _checked("create", POINTER(Options), POINTER(c_void_p))
 destroy = _declare("destroy", None, c_void_p)
 default = _checked("default", c_int, POINTER(c_void_p))
+default_pinned = _checked("default_pinned", POINTER(c_void_p))
 set_default = _checked("set_default", c_void_p)
 allocate = _checked("allocate", c_void_p, c_void_p, c_size_t, c_size_t, POINTER(c_void_p))
 deallocate = _declare("deallocate", None, c_void_p, c_void_p, c_void_p, c_size_t)
+free = _declare("free", None, c_void_p, c_void_p, c_void_p)
 allocate_sync = _checked("allocate_sync", c_void_p, c_size_t, c_size_t, POINTER(c_void_p))
 deallocate_sync = _declare("deallocate_sync", None, c_void_p, c_void_p, c_size_t)
+free_sync = _declare("free_sync", None, c_void_p, c_void_p)
 record_use = _checked("record_use", c_void_p, c_void_p, c_void_p, c_size_t)
 stats = _checked("stats", c_void_p, POINTER(c_size_t))
+reset_peaks = _checked("reset_peaks", c_void_p)
+limit = _checked("limit", c_void_p, POINTER(c_size_t))
+set_limit = _checked("set_limit", c_void_p, c_size_t)
 trim = _checked("trim", c_void_p, c_size_t)
 grant_access = _checked("grant_access", c_void_p, c_int)
-hook_allocate = _checked("hook_allocate", c_size_t, c_int, c_void_p, POINTER(c_void_p))
-hook_free = _declare("hook_free", None, c_void_p, c_size_t, c_int, c_void_p)

@@ -1,6 +1,7 @@
 """Resources, and the process's default for each device."""
 
 import weakref
+from collections.abc import Callable
 from ctypes import c_size_t, c_void_p
 from typing import Literal, NamedTuple, NoReturn
 
@@ -30,6 +31,12 @@ def _choice(value: str, name: str, choices: tuple[str, ...]) -> int:
     return choices.index(value)
 
 
+def _limit_or_zero(limit: int | None) -> int:
+    if limit == 0:
+        raise ValueError("holdfast: `limit` is 0; pass None for no limit")
+    return 0 if limit is None else unsigned(limit, "limit")
+
+
 class Resource:
     """An arena or a pool. Blocks and streams are integers; stream 0 is the legacy stream.
 
@@ -45,13 +52,11 @@ class Resource:
         limit: int | None = None,
         initial_size: int = 0,
     ) -> None:
-        if limit == 0:
-            raise ValueError("holdfast: `limit` is 0; pass None for no limit")
         options = _native.Options(
             _choice(memory, "memory", _MEMORIES),
             _choice(strategy, "strategy", _STRATEGIES),
             ordinal(device),
-            0 if limit is None else unsigned(limit, "limit"),
+            _limit_or_zero(limit),
             unsigned(initial_size, "initial_size"),
         )
         self._handle = c_void_p()
@@ -81,14 +86,16 @@ class Resource:
         )
         return block.value or 0
 
-    def deallocate(self, stream: int, block: int, size: int) -> None:
-        """All work on the block must be ordered before this point of `stream`."""
-        _native.deallocate(
-            self._handle,
-            unsigned(stream, "stream"),
-            unsigned(block, "block"),
-            unsigned(size, "size"),
-        )
+    def deallocate(self, stream: int, block: int, size: int | None = None) -> None:
+        """All work on the block must be ordered before this point of `stream`.
+
+        An arena needs no `size`.
+        """
+        where = (self._handle, unsigned(stream, "stream"), unsigned(block, "block"))
+        if size is None:
+            _native.free(*where)
+        else:
+            _native.deallocate(*where, unsigned(size, "size"))
 
     def allocate_sync(self, size: int, alignment: int = 256) -> int:
         """Returns a block for any stream at once."""
@@ -98,9 +105,12 @@ class Resource:
         )
         return block.value or 0
 
-    def deallocate_sync(self, block: int, size: int) -> None:
-        """All work on the block must have finished."""
-        _native.deallocate_sync(self._handle, unsigned(block, "block"), unsigned(size, "size"))
+    def deallocate_sync(self, block: int, size: int | None = None) -> None:
+        """All work on the block must have finished. An arena needs no `size`."""
+        if size is None:
+            _native.free_sync(self._handle, unsigned(block, "block"))
+        else:
+            _native.deallocate_sync(self._handle, unsigned(block, "block"), unsigned(size, "size"))
 
     def record_use(self, stream: int, block: int, size: int) -> None:
         """The block's free will also wait for the work that `stream` has queued so far."""
@@ -116,6 +126,20 @@ class Resource:
         _native.stats(self._handle, figures)
         return Statistics(*figures)
 
+    def reset_peaks(self) -> None:
+        """Both peaks start again from the present figures."""
+        _native.reset_peaks(self._handle)
+
+    @property
+    def limit(self) -> int | None:
+        found = c_size_t()
+        _native.limit(self._handle, found)
+        return found.value or None
+
+    def set_limit(self, limit: int | None) -> None:
+        """Changes an arena's limit. To get below it, the arena may wait for the device."""
+        _native.set_limit(self._handle, _limit_or_zero(limit))
+
     def trim(self, keep: int = 0) -> None:
         """Returns unused memory to the driver, down to `keep` bytes. May wait for the device."""
         _native.trim(self._handle, unsigned(keep, "keep"))
@@ -125,12 +149,21 @@ class Resource:
         _native.grant_access(self._handle, ordinal(peer))
 
 
-def default(device: int | None = None) -> Resource:
-    """The resource that PyTorch, CuPy and native code share. None is the current device."""
+def _immortal(find: Callable[[c_void_p], None]) -> Resource:
     found = Resource.__new__(Resource)
     found._handle = c_void_p()
-    _native.default(ordinal(device), found._handle)
+    find(found._handle)
     return found
+
+
+def default(device: int | None = None) -> Resource:
+    """The resource that PyTorch, CuPy and native code share. None is the current device."""
+    return _immortal(lambda handle: _native.default(ordinal(device), handle))
+
+
+def default_pinned() -> Resource:
+    """The arena that PyTorch's and CuPy's pinned memory comes from."""
+    return _immortal(_native.default_pinned)
 
 
 def set_default(resource: Resource) -> None:

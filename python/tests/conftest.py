@@ -29,6 +29,7 @@ def lack(need):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*what): 'driver', or packages that need a GPU")
+    config.addinivalue_line("markers", "whole_gpu: fills the GPU, so run it with no other test")
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,7 @@
 add_library(holdfast_c SHARED
-  defaults.cpp entry_points.cpp framework_hooks.cpp resource.cpp status.cpp torch_error.cpp)
+  defaults.cpp entry_points.cpp resource.cpp status.cpp
+  ../framework/arena_memory.cpp ../framework/library.cpp ../framework/pieces.cpp
+  ../framework/segments.cpp ../framework/page_import.cpp ../framework/page_server.cpp)
 add_library(holdfast::c ALIAS holdfast_c)
 set_target_properties(holdfast_c PROPERTIES
   OUTPUT_NAME holdfast
@@ -7,7 +9,9 @@ set_target_properties(holdfast_c PROPERTIES
   SOVERSION 0
   CXX_VISIBILITY_PRESET hidden
   VISIBILITY_INLINES_HIDDEN ON
-  UNITY_BUILD ON)  # compiles the headers once
+  UNITY_BUILD ON  # compiles the headers once
+  UNITY_BUILD_BATCH_SIZE 0)
+target_include_directories(holdfast_c PRIVATE ..)
 target_include_directories(holdfast_c INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

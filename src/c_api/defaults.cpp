@@ -7,6 +7,8 @@
 #include <stdexcept>
 #include <string>
 
+#include <holdfast/driver/device.hpp>
+
 #include "status.hpp"
 
 namespace holdfast::c_api {
@@ -20,13 +22,15 @@ struct former_default {
 
 struct device_slot {
   std::atomic<holdfast_resource*> current{nullptr};
-  std::atomic<const fixed_default*> fixed{nullptr};
+  std::atomic<bool> is_fixed{false};
   former_default* history = nullptr;
   std::mutex changing;
 };
 
 // See Note [Nothing is destroyed at exit].
-constinit std::array<device_slot, 256> slots;
+constinit std::array<device_slot, most_devices> slots;
+constinit device_slot pinned_slot;
+constinit std::atomic<bool> plain_peer_copies{false};
 
 device_slot& slot_of(int device) {
   if (static_cast<std::size_t>(device) >= slots.size()) [[unlikely]] {
@@ -40,10 +44,24 @@ std::unique_lock<std::mutex> lock_for_change(device_slot& slot) {
   return std::unique_lock(slot.changing);
 }
 
+// Without peer access, only the driver's peer copy can reach mapped pages.
+int usual_strategy(int device) {
+  if (!plain_peer_copies) return HOLDFAST_ARENA;
+  for (int peer = 0; peer < device_count(); ++peer) {
+    int possible = 1;
+    if (peer != driver::existing_device(device)) {
+      driver::api().device_can_access_peer(&possible, peer, device);
+    }
+    if (possible == 0) return HOLDFAST_CLASSIC_ARENA;
+  }
+  return HOLDFAST_ARENA;
+}
+
 /// Needs the slot locked.
-holdfast_resource& current_or_new(device_slot& slot, int device) {
+holdfast_resource& current_or_new(device_slot& slot, int memory, int device) {
   if (slot.current == nullptr) {
-    auto made = make_resource({HOLDFAST_DEVICE, HOLDFAST_ARENA, device, 0, 0});
+    const int strategy = memory == HOLDFAST_DEVICE ? usual_strategy(device) : HOLDFAST_ARENA;
+    auto made = make_resource({memory, strategy, device, 0, 0});
     made->immortal = true;
     slot.current = made.release();
   }
@@ -52,7 +70,7 @@ holdfast_resource& current_or_new(device_slot& slot, int device) {
 
 void refuse_if_in_use(const device_slot& slot, holdfast_resource& current) {
   const std::string subject = "holdfast: the default of device " + std::to_string(current.device());
-  if (slot.fixed != nullptr) {
+  if (slot.is_fixed) {
     throw in_use(subject + " serves PyTorch or CuPy; replace it before their first allocation");
   }
   if (!current.alive()) return;  // a reset has taken its blocks
@@ -69,7 +87,7 @@ holdfast_resource& default_of(int device) {
   device_slot& slot = slot_of(device);
   if (holdfast_resource* found = slot.current) return *found;
   const auto lock = lock_for_change(slot);
-  return current_or_new(slot, device);
+  return current_or_new(slot, HOLDFAST_DEVICE, device);
 }
 
 void replace_default(holdfast_resource& next) {
@@ -90,22 +108,20 @@ void replace_default(holdfast_resource& next) {
   if (previous != nullptr) driver::guarded([&] { previous->trim(0); });
 }
 
-const fixed_default& fix_default(int device) {
+holdfast_resource& fix_default(int device) {
   device_slot& slot = slot_of(device);
-  if (const fixed_default* found = slot.fixed) return *found;
   const auto lock = lock_for_change(slot);
-  if (slot.fixed == nullptr) {
-    slot.fixed = new fixed_default{current_or_new(slot, device), driver::device(device)};
-  }
-  return *slot.fixed;
+  holdfast_resource& current = current_or_new(slot, HOLDFAST_DEVICE, device);
+  slot.is_fixed = true;
+  return current;
 }
 
-std::vector<holdfast_resource*> fixed_defaults() {
-  std::vector<holdfast_resource*> all;
-  for (const device_slot& slot : slots) {
-    if (const fixed_default* found = slot.fixed) all.push_back(&found->resource);
-  }
-  return all;
+void expect_plain_peer_copies() noexcept { plain_peer_copies = true; }
+
+holdfast_resource& default_pinned(int device) {
+  if (holdfast_resource* found = pinned_slot.current) return *found;
+  const auto lock = lock_for_change(pinned_slot);
+  return current_or_new(pinned_slot, HOLDFAST_PINNED, device);
 }
 
 }  // namespace holdfast::c_api

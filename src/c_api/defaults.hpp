@@ -6,25 +6,23 @@
 // in this library has a destructor. The operating system takes the memory back.
 #pragma once
 
-#include <vector>
-
-#include <holdfast/driver/device.hpp>
+#include <cstddef>
 
 #include "resource.hpp"
 
 namespace holdfast::c_api {
 
+inline constexpr std::size_t most_devices = 256;
+
 holdfast_resource& default_of(int device);
 void replace_default(holdfast_resource& next);
 
-/// A default that can no longer be replaced. A framework's free names only the device, and may
-/// come from any thread at any time.
-struct fixed_default {
-  holdfast_resource& resource;
-  driver::device device;
-};
+/// The default, which can no longer be replaced: a framework's free names no resource, and may come
+/// from any thread at any time.
+holdfast_resource& fix_default(int device);
 
-const fixed_default& fix_default(int device);
-std::vector<holdfast_resource*> fixed_defaults();
+/// See `framework::library`.
+void expect_plain_peer_copies() noexcept;
+holdfast_resource& default_pinned(int device);
 
 }  // namespace holdfast::c_api

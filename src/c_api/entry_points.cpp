@@ -49,6 +49,13 @@ holdfast_status holdfast_default(int device, holdfast_resource** resource) {
   });
 }
 
+holdfast_status holdfast_default_pinned(holdfast_resource** resource) {
+  return status_of([&] {
+    auto& found = output(resource, "resource");
+    found = &holdfast::c_api::default_pinned(HOLDFAST_CURRENT_DEVICE);
+  });
+}
+
 holdfast_status holdfast_set_default(holdfast_resource* resource) {
   return status_of([&] { holdfast::c_api::replace_default(required(resource, "resource")); });
 }
@@ -68,6 +75,10 @@ void holdfast_deallocate(holdfast_resource* resource, holdfast_stream stream, vo
   if (block != nullptr) report_free_without_resource();
 }
 
+void holdfast_free(holdfast_resource* resource, holdfast_stream stream, void* block) {
+  holdfast_deallocate(resource, stream, block, holdfast::detail::unknown_size);
+}
+
 holdfast_status holdfast_allocate_sync(holdfast_resource* resource, size_t bytes, size_t alignment,
                                        void** block) {
   return status_of([&] {
@@ -81,6 +92,10 @@ void holdfast_deallocate_sync(holdfast_resource* resource, void* block, size_t b
   if (block != nullptr) report_free_without_resource();
 }
 
+void holdfast_free_sync(holdfast_resource* resource, void* block) {
+  holdfast_deallocate_sync(resource, block, holdfast::detail::unknown_size);
+}
+
 holdfast_status holdfast_record_use(holdfast_resource* resource, holdfast_stream stream,
                                     const void* block, size_t bytes) {
   return status_of(
@@ -90,14 +105,24 @@ holdfast_status holdfast_record_use(holdfast_resource* resource, holdfast_stream
 holdfast_status holdfast_stats(holdfast_resource* resource, holdfast_statistics* stats) {
   return status_of([&] {
     const holdfast::statistics now = required(resource, "resource").stats();
-    required(stats, "stats") = {.used_bytes = now.used_bytes,
-                                .reserved_bytes = now.reserved_bytes,
-                                .peak_used_bytes = now.peak_used_bytes,
-                                .peak_reserved_bytes = now.peak_reserved_bytes,
-                                .cached_bytes = now.cached_bytes,
-                                .pending_bytes = now.pending_bytes,
-                                .graph_bytes = now.graph_bytes};
+    required(stats, "stats") = holdfast::c_api::to_c(now);
   });
+}
+
+holdfast_status holdfast_reset_peaks(holdfast_resource* resource) {
+  return status_of([&] { required(resource, "resource").reset_peaks(); });
+}
+
+holdfast_status holdfast_limit(holdfast_resource* resource, size_t* bytes) {
+  return status_of([&] {
+    const size_t limit = required(resource, "resource").limit();
+    required(bytes, "bytes") = limit != holdfast::unlimited ? limit : 0;
+  });
+}
+
+holdfast_status holdfast_set_limit(holdfast_resource* resource, size_t bytes) {
+  return status_of(
+      [&] { required(resource, "resource").set_limit(bytes != 0 ? bytes : holdfast::unlimited); });
 }
 
 holdfast_status holdfast_trim(holdfast_resource* resource, size_t keep) {

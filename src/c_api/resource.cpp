@@ -8,49 +8,12 @@
 #include <string>
 #include <system_error>
 
-#include <holdfast/adaptor/tracing.hpp>
-#include <holdfast/arena/arena.hpp>
 #include <holdfast/pool/pool.hpp>
+
+#include "erased.hpp"
 
 namespace holdfast::c_api {
 namespace {
-
-template <resource R>
-class erased final : public holdfast_resource {
- public:
-  explicit erased(const R& inner) : inner_(inner) {}
-
-  void* allocate(stream_ref stream, std::size_t bytes, std::size_t alignment) override {
-    return inner_.allocate(stream, bytes, alignment);
-  }
-  void deallocate(stream_ref stream, void* block, std::size_t bytes) noexcept override {
-    inner_.deallocate(stream, block, bytes);
-  }
-  void* allocate_sync(std::size_t bytes, std::size_t alignment) override {
-    return inner_.allocate_sync(bytes, alignment);
-  }
-  void deallocate_sync(void* block, std::size_t bytes) noexcept override {
-    inner_.deallocate_sync(block, bytes);
-  }
-  void record_use(stream_ref stream, const void* block, std::size_t bytes) override {
-    inner_.record_use(stream, block, bytes);
-  }
-  void trim(std::size_t keep) override { inner_.trim(keep); }
-  void grant_access(int peer) override {
-    if constexpr (requires { inner_.upstream(); }) {
-      inner_.upstream().grant_access(peer);
-    } else {
-      inner_.grant_access(peer);
-    }
-  }
-  statistics stats() override { return inner_.stats(); }
-  memory_kind kind() const noexcept override { return R::kind; }
-  int device() const noexcept override { return inner_.device(); }
-  bool alive() const noexcept override { return inner_.alive(); }
-
- private:
-  R inner_;
-};
 
 /// A file holds one resource's trace: "run.csv", then "run.2.csv" and so on.
 std::string next_trace_path(std::string pattern) {
@@ -68,12 +31,13 @@ template <resource R>
 std::unique_ptr<holdfast_resource> erase(const R& made) {
   if (const char* pattern = secure_getenv("HOLDFAST_TRACE"); pattern != nullptr && *pattern != 0) {
     try {
-      return std::make_unique<erased<tracing<R>>>(tracing<R>(made, next_trace_path(pattern)));
+      return std::make_unique<erased<R, traced<R>>>(made,
+                                                    traced<R>(made, next_trace_path(pattern)));
     } catch (const std::system_error& failure) {
       diagnose(severity::warning, failure.what());
     }
   }
-  return std::make_unique<erased<R>>(made);
+  return std::make_unique<erased<R, R>>(made, made);
 }
 
 template <memory_kind Kind>

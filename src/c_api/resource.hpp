@@ -9,6 +9,11 @@
 
 #include <holdfast/core/resource.hpp>
 
+namespace holdfast::detail {
+class arena_state;
+struct trace_row;
+}  // namespace holdfast::detail
+
 struct holdfast_resource {
   virtual ~holdfast_resource() = default;
 
@@ -17,12 +22,23 @@ struct holdfast_resource {
   virtual void* allocate_sync(std::size_t bytes, std::size_t alignment) = 0;
   virtual void deallocate_sync(void* block, std::size_t bytes) noexcept = 0;
   virtual void record_use(holdfast::stream_ref stream, const void* block, std::size_t bytes) = 0;
+  virtual std::size_t limit() const noexcept = 0;
+  virtual void set_limit(std::size_t bytes) = 0;
+  virtual void reset_peaks() = 0;
   virtual void trim(std::size_t keep) = 0;
   virtual void grant_access(int peer) = 0;
   virtual holdfast::statistics stats() = 0;
   virtual holdfast::memory_kind kind() const noexcept = 0;
   virtual int device() const noexcept = 0;
   virtual bool alive() const noexcept = 0;
+  virtual bool is_pool() const noexcept = 0;
+
+  /// Where bound blocks come from. A pool gets an arena in front of it at the first call.
+  virtual holdfast::detail::arena_state& arena() = 0;
+  /// A traced pool sees that arena's segments instead.
+  virtual bool traces_bound_blocks() const noexcept = 0;
+  /// For a call that went straight to `arena()`. It does nothing unless the resource is traced.
+  virtual void trace(const holdfast::detail::trace_row& row) noexcept = 0;
 
   /// Set once it has been a default: any code in the process may then hold the pointer.
   std::atomic<bool> immortal{false};
@@ -31,6 +47,16 @@ struct holdfast_resource {
 namespace holdfast::c_api {
 
 std::unique_ptr<holdfast_resource> make_resource(const holdfast_options& options);
+
+inline holdfast_statistics to_c(const statistics& now) noexcept {
+  return {.used_bytes = now.used_bytes,
+          .reserved_bytes = now.reserved_bytes,
+          .peak_used_bytes = now.peak_used_bytes,
+          .peak_reserved_bytes = now.peak_reserved_bytes,
+          .cached_bytes = now.cached_bytes,
+          .pending_bytes = now.pending_bytes,
+          .graph_bytes = now.graph_bytes};
+}
 
 inline stream_ref legacy_if_null(holdfast_stream stream) noexcept {
   return stream != nullptr ? stream : CU_STREAM_LEGACY;

@@ -85,7 +85,8 @@ class device_memory {
   virtual void end_capture(pool_id pool) = 0;
   virtual std::size_t pool_bytes(pool_id pool) = 0;
   virtual std::vector<block> live_blocks(pool_id pool) = 0;
-  /// Makes free memory of a pool into this block again. False if any of it is not free there.
+  /// Makes free memory of a stream or a pool into this block again. False if any of it is not free
+  /// there.
   virtual bool restore(const block& earlier) = 0;
 
   /// Waits for the device if there is anything to give back.
@@ -118,6 +119,7 @@ class library {
   virtual device_memory& open(int device) = 0;
   /// The device of the calling thread's context, else 0.
   virtual int current_device() = 0;
+  virtual std::size_t total_memory(int device) = 0;
   /// For a framework that copies between devices with plain `cudaMemcpyAsync`. Defaults that are
   /// made from now on use classic segments if some device has no peer access to theirs.
   virtual void expect_plain_peer_copies() = 0;

@@ -42,6 +42,14 @@ class tracing : public detail::intercepting<tracing<R>, R> {
 
   bool operator==(const tracing& other) const noexcept { return file_ == other.file_; }
 
+ protected:
+  /// A trace that cannot be written must not fail the program that it watches.
+  void write(detail::trace_row row) const noexcept {
+    if (driver::forked()) return;
+    row.reserved = reserved_bytes();
+    driver::guarded([&] { file_->append(row); });
+  }
+
  private:
   void* take(const detail::call_arguments& call) const {
     const std::string name = detail::label_or(call.caller);
@@ -60,7 +68,6 @@ class tracing : public detail::intercepting<tracing<R>, R> {
     this->deallocate_upstream(block, call);
   }
 
-  // A trace that cannot be written must not fail the program that it watches.
   void record(const char* op, const void* block, const detail::call_arguments& call,
               std::string_view name = {}) const noexcept {
     detail::trace_row row{.op = op,
@@ -72,8 +79,7 @@ class tracing : public detail::intercepting<tracing<R>, R> {
       row.stream = call.stream->get();
       row.capture = capture_id(*call.stream);
     }
-    row.reserved = reserved_bytes();
-    driver::guarded([&] { file_->append(row); });
+    write(row);
   }
 
   std::optional<std::size_t> reserved_bytes() const noexcept {

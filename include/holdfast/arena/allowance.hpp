@@ -16,16 +16,19 @@ namespace holdfast::detail {
 class allowance {
  public:
   explicit allowance(std::size_t arena_limit) noexcept
-      : total_(std::min<std::size_t>(256 << 20, arena_limit / 16)),
-        step_(std::bit_floor(std::max(total_ / 1024, placement::unit))) {}
+      : total_(total_for(arena_limit)),
+        step_(std::bit_floor(std::max(total_for(arena_limit) / 1024, placement::unit))) {}
+
+  void set_limit(std::size_t arena_limit) noexcept { total_ = total_for(arena_limit); }
 
   /// Makes `budget` at least `wanted`, if the allowance can spare that.
   bool raise(std::size_t& budget, std::size_t wanted) noexcept {
     if (wanted <= budget) return true;
     wanted = placement::round_up(wanted, step_);
-    if (wanted > total_ / 2) return false;
+    const std::size_t total = total_.load(std::memory_order_relaxed);
+    if (wanted > total / 2) return false;
     // Large budgets leave a quarter, so that every stream can still cache small blocks.
-    const std::size_t ceiling = wanted > total_ / 64 ? total_ / 4 * 3 : total_;
+    const std::size_t ceiling = wanted > total / 64 ? total / 4 * 3 : total;
     std::size_t lent = lent_.load(std::memory_order_relaxed);
     do {
       if (lent + wanted - budget > ceiling) return false;
@@ -57,7 +60,11 @@ class allowance {
   }
 
  private:
-  const std::size_t total_;
+  static std::size_t total_for(std::size_t arena_limit) noexcept {
+    return std::min<std::size_t>(256 << 20, arena_limit / 16);
+  }
+
+  std::atomic<std::size_t> total_;
   const std::size_t step_;
   std::atomic<std::size_t> lent_{0};
   std::atomic<std::size_t> stranded_{0};

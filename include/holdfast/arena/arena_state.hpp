@@ -3,15 +3,18 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <vector>
 
+#include <holdfast/arena/bound_blocks.hpp>
 #include <holdfast/arena/choose_backing.hpp>
 #include <holdfast/arena/host_batches.hpp>
 #include <holdfast/arena/lanes.hpp>
 #include <holdfast/arena/snapshot.hpp>
 #include <holdfast/arena/supply.hpp>
+#include <holdfast/placement/painter.hpp>
 #include <holdfast/resource/resource_state.hpp>
 
 namespace holdfast::detail {
@@ -19,62 +22,77 @@ namespace holdfast::detail {
 class arena_state final : public resource_state {
  public:
   void* allocate(stream_ref stream, std::size_t bytes, std::size_t alignment) {
+    if (!is_plain(bytes, alignment)) return allocate_generally(stream, bytes, alignment);
+    const bool wide = alignment == placement::wide_unit;
+    const std::size_t size = size_class::round(bytes, wide);
+    const std::size_t step = wide ? placement::wide_unit : placement::unit;
+    address block = nowhere;
     driver::stream_id id;
-    if (is_plain(bytes, alignment) && driver::is_eager(cuda_, stream.get(), id)) [[likely]] {
-      if (const locked_lane own = lanes_.find(id)) [[likely]] {
-        const std::size_t size = size_class::round(bytes);
-        address block = own->cache.take(size);
-        if (block == nowhere) block = refill(*own, stream, {size});
-        if (block != nowhere) {
-          own->drift.allocated(size);
-          return pointer_to(block);
-        }
+    if (!driver::is_eager(cuda_, stream.get(), id)) [[unlikely]] {
+      block = reuse_in_capture(stream, {size, step});
+    } else if (const locked_lane own = lanes_.find(id)) [[likely]] {
+      block = own->cache.take(size, step);
+      if (block == nowhere) block = refill(*own, stream, {size, step});
+      if (block != nowhere) {
+        own->drift.allocated(size);
+        if (live_.try_open({block, size}, bytes, wide)) return pointer_to(block);
       }
-    } else if (is_plain(bytes, alignment)) {
-      if (void* const block = reuse_in_capture(stream, size_class::round(bytes))) return block;
     }
-    return allocate_generally(stream, bytes, alignment);
+    return block != nowhere ? hand_out(stream, {block, size}, bytes, alignment)
+                            : allocate_generally(stream, bytes, alignment);
   }
 
+  /// `bytes` may be `unknown_size`.
   void deallocate(stream_ref stream, void* pointer, std::size_t bytes) noexcept {
-    const range block{address_of(pointer), size_class::round(bytes)};
+    const block_record record = live_.close(address_of(pointer), bytes);
+    if (!record) return;
+    const range block{address_of(pointer), live_.size_of(record)};
     driver::stream_id id;
-    if (is_plain(bytes) && is_plain(block) && driver::is_eager(cuda_, stream.get(), id))
-        [[likely]] {
+    if (record.is(block_record::listed) || watcher_ != nullptr) [[unlikely]] {
+      if (watcher_ == nullptr && free_in_capture(stream, block)) return;
+    } else if (driver::is_eager(cuda_, stream.get(), id)) [[likely]] {
       if (const locked_lane own = lanes_.find(id)) [[likely]] {
         if (own->cache.put(block)) return own->drift.freed(block.size);
         if (try_overflow(*own, stream, block)) return;
       }
-    } else if (is_plain(bytes) && free_in_capture(stream, block)) {
-      return;
     }
-    deallocate_generally(stream, pointer, bytes);
+    free_generally(stream, block);
   }
 
   void* allocate_sync(std::size_t bytes, std::size_t alignment) {
     if (is_plain(bytes, alignment) && device_.primary().alive()) {
-      const placement::request wanted{size_class::round(bytes)};
+      const placement::request wanted{block_size(bytes, alignment),
+                                      std::max(alignment, placement::unit)};
       if (const address block = heap_.take(wanted); block != nowhere) {
         usage_.allocated(wanted.size);
-        return pointer_to(block);
+        return hand_out({}, {block, wanted.size}, bytes, alignment);
       }
     }
     return allocate_generally({}, bytes, alignment);
   }
 
-  arena_state(memory_kind kind, const arena_options& options)
+  void deallocate_sync(void* pointer, std::size_t bytes) noexcept {
+    const block_record record = live_.close(address_of(pointer), bytes);
+    if (record) free_generally({}, {address_of(pointer), live_.size_of(record)});
+  }
+
+  using backing_maker = std::unique_ptr<backing>(memory_kind, const driver::device&, heap&,
+                                                 std::size_t, observer*, const arena_options&);
+
+  arena_state(memory_kind kind, const arena_options& options,
+              const std::function<backing_maker>& make_backing = choose_backing)
       : resource_state(kind, options, block_watcher()),
-        most_reserved_(std::min(limit_, capacity_)),
         plain_sizes_(watcher_ == nullptr ? capacity_ : 0),
         usage_(limbo_),
-        backing_(choose_backing(kind, device_, heap_, most_reserved_, watcher_, options)),
+        backing_(make_backing(kind, device_, heap_, std::min(options.limit, capacity_), watcher_,
+                              options)),
         lanes_(heap_, limbo_, usage_, device_.primary(), kind == memory_kind::device,
-               most_reserved_),
+               backing_->limit()),
         supply_(device_, heap_, lanes_, *backing_, options.initial_size != 0) {
     if (options.initial_size == 0) return;
     try {
       const std::size_t bytes = std::min(options.initial_size, backing_->usable_limit());
-      deallocate_generally({}, allocate_sync(bytes, 1), bytes);
+      deallocate_sync(allocate_sync(bytes, 1), bytes);
     } catch (...) {
       tear_down();
       throw;
@@ -83,6 +101,50 @@ class arena_state final : public resource_state {
   }
 
   ~arena_state() override { tear_down(); }
+
+  bound_blocks& bound() noexcept { return bound_; }
+  const live_blocks& live() const noexcept { return live_; }
+  backing& memory() noexcept { return *backing_; }
+
+  placement::zone zone_at(address at) const noexcept { return heap_.regions.zone_at(at); }
+
+  std::size_t largest_free_block() override {
+    std::size_t largest = 0;
+    for (const range hole : heap_.list()) largest = std::max(largest, hole.size);
+    return largest;
+  }
+
+  /// Counts memory that the caller takes from the driver itself as reserved and used, if it fits.
+  bool charge(std::size_t bytes) {
+    const bool fits = backing_->charge(bytes);
+    if (fits) usage_.allocated(bytes);
+    return fits;
+  }
+
+  void refund(std::size_t bytes) noexcept {
+    usage_.freed(bytes);
+    backing_->refund(bytes);
+  }
+
+  void set_limit(std::size_t bytes) {
+    const auto active = device_.activate();
+    const std::lock_guard alone(last_step_);
+    const std::size_t most = std::min(bytes, capacity_);
+    limit_ = bytes;
+    backing_->set_limit(most);
+    lanes_.set_limit(most);
+    const auto excess = [&] { return std::max(backing_->reserved(), most) - most; };
+    if (excess() != 0) supply_.shrink(excess(), 0);
+    if (excess() == 0) return;
+    recover_everything();
+    supply_.shrink(excess(), 0);
+  }
+
+  void reset_peaks() override {
+    stats();  // makes every lane report
+    usage_.reset_peak();
+    backing_->reset_peak();
+  }
 
   /// Fences all that the stream has freed.
   void flush(stream_ref stream) {
@@ -100,6 +162,7 @@ class arena_state final : public resource_state {
       now.cached_bytes += each.cache.bytes();
       now.pending_bytes += each.open->ranges.bytes() + each.sealed->ranges.bytes();
     });
+    bound_.add_to(now);
     now.pending_bytes += limbo_.bytes();
     now.used_bytes = usage_.used();
     now.peak_used_bytes = std::max(usage_.peak(), now.used_bytes);
@@ -110,7 +173,7 @@ class arena_state final : public resource_state {
 
   std::vector<snapshot_entry> snapshot() {
     driver::refuse_if_forked();
-    snapshot_builder picture;
+    placement::painter<range_state> picture;
     {
       const std::lock_guard lock(backing_->mutex);
       picture.paint(backing_->address_ranges(), range_state::unmapped);
@@ -125,10 +188,22 @@ class arena_state final : public resource_state {
       picture.paint(each.open->ranges.list(), range_state::pending);
       picture.paint(each.sealed->ranges.list(), range_state::pending);
     });
+    bound_.for_each_lane([&](bound_lane& each) {
+      const auto unless_held = [&](range_state state) {
+        return each.is_held ? range_state::held_by_graph : state;
+      };
+      picture.paint(each.list_free(), unless_held(range_state::cached));
+      for (const delayed_free& freed : each.delayed) {
+        picture.paint(range{freed.block.begin, freed.size}, unless_held(range_state::pending));
+      }
+    });
     picture.paint(limbo_.list(), range_state::pending);
     picture.paint(ledger_.list_kept(), range_state::held_by_graph);
     picture.paint(heap_.list(), range_state::free);
-    return picture.finish();
+    std::vector<snapshot_entry> entries;
+    picture.visit(
+        [&](range part, range_state state) { entries.push_back({part.begin, part.size, state}); });
+    return entries;
   }
 
   void set_access(int ordinal, bool granted) override { backing_->set_access(ordinal, granted); }
@@ -140,22 +215,43 @@ class arena_state final : public resource_state {
     return installed != nullptr && installed->watches_blocks() ? installed : nullptr;
   }
 
-  bool is_plain(std::size_t bytes, std::size_t alignment = default_alignment) const noexcept {
-    return bytes - 1 < plain_sizes_ && alignment - 1 < placement::unit &&
+  bool is_plain(std::size_t bytes, std::size_t alignment) const noexcept {
+    return bytes - 1 < plain_sizes_ && alignment - 1 < placement::wide_unit &&
            (alignment & (alignment - 1)) == 0;
   }
 
-  bool is_plain(range block) const noexcept {
-    return block.begin % placement::unit == 0 && backing_->may_contain(block) &&
-           !ledger_.may_list(block.begin);
+  std::size_t block_size(std::size_t bytes, std::size_t alignment) const noexcept override {
+    return live_.size_of(bytes, alignment == placement::wide_unit);
   }
 
-  // A watched block gets a margin, so that an overrun does not land in its neighbour.
-  std::size_t block_size(std::size_t bytes) const noexcept override {
-    return size_class::round(bytes + (watcher_ != nullptr ? placement::unit : 0));
+  [[gnu::noinline]] void* hand_out(maybe_stream stream, range block, std::size_t bytes,
+                                   std::size_t alignment) override {
+    scope_guard give_back([&] { free_generally(stream, block); });
+    live_.open(block, bytes, alignment == placement::wide_unit);
+    give_back.dismiss();
+    if (watcher_ != nullptr) watcher_->block_added(pointer_to(block.begin), bytes);
+    return pointer_to(block.begin);
   }
 
-  bool may_own(range block) const noexcept override { return heap_.regions.contains(block); }
+  range keepable_block(const void* pointer, std::size_t bytes) override {
+    driver::refuse_if_forked();
+    const block_record record = live_.require(address_of(pointer), bytes);
+    if (record.is(block_record::bound)) {
+      throw std::invalid_argument("holdfast: a bound block cannot be attached to a graph");
+    }
+    return {address_of(pointer), live_.size_of(record)};
+  }
+
+  bool record_bound_use(stream_ref stream, address block, std::size_t bytes) override {
+    if (!live_.require(block, bytes).is(block_record::bound)) return false;
+    bound_.record_use(stream, block);
+    return true;
+  }
+
+  void collect_finished() override {
+    collect({}, 64);
+    lanes_.sweep_all();
+  }
 
   /// What a stream may leave unmerged, or unreported.
   std::size_t slack() const noexcept {
@@ -227,8 +323,10 @@ class arena_state final : public resource_state {
 
   /// The miss path, from the cheapest remedy to the dearest.
   address find_block(maybe_stream stream, const placement::request& wanted) {
-    if (const locked_lane own = lanes_.claim(stream); own && wanted.alignment == placement::unit) {
-      if (const address block = own->cache.take(wanted.size); block != nowhere) return block;
+    if (const locked_lane own = lanes_.claim(stream);
+        own && wanted.alignment <= placement::wide_unit) {
+      const address block = own->cache.take(wanted.size, wanted.alignment);
+      if (block != nowhere) return block;
     }
     if (stream && grows_for_batch(*lanes_.claim(stream), wanted.size)) {
       if (const address block = supply_.grow(stream, wanted); block != nowhere) return block;
@@ -247,7 +345,8 @@ class arena_state final : public resource_state {
     if (const address block = supply_.rearrange(stream, wanted, false); block != nowhere) {
       return block;
     }
-    if (wanted.size > most_reserved_ - std::min(most_reserved_, stats().used_bytes)) return nowhere;
+    const std::size_t most = backing_->limit();
+    if (wanted.size > most - std::min(most, stats().used_bytes)) return nowhere;
     lanes_.retire_all_pending();
     if (ordered) {
       const auto adopt = [&](range part) { lanes_.adopt(*lanes_.claim(stream), *stream, part); };
@@ -263,7 +362,7 @@ class arena_state final : public resource_state {
   address wait_for_memory(maybe_stream stream, const placement::request& wanted) {
     const std::lock_guard alone(last_step_);
     for (int round = 0; round < 32; ++round) {
-      if (round > 0) lanes_.recover_unfenced();
+      if (round > 0) recover_unfenced();
       lanes_.retire_all_pending();
       address block = nowhere;
       const auto found = [&] {
@@ -285,19 +384,23 @@ class arena_state final : public resource_state {
 
   bool joins(address at) noexcept override { return heap_.regions.joins(at); }
 
-  std::size_t largest_free_block() override {
-    std::size_t largest = 0;
-    for (const range hole : heap_.list()) largest = std::max(largest, hole.size);
-    return largest;
-  }
-
   void shrink(std::size_t keep) override {
     const std::lock_guard alone(last_step_);
     if (backing_->reserved() <= keep) return;
-    lanes_.retire_all_pending();
-    lanes_.recover_unfenced();
-    drain_limbo();
+    recover_everything();
     supply_.shrink(unlimited, keep);
+  }
+
+  // These two need `last_step_` held.
+  void recover_unfenced() {
+    bound_.retire_all();
+    lanes_.recover_unfenced();
+  }
+
+  void recover_everything() {
+    lanes_.retire_all_pending();
+    recover_unfenced();
+    drain_limbo();
   }
 
   // Unmapping does not wait, and work may still be using blocks that were never freed. If the wait
@@ -311,14 +414,16 @@ class arena_state final : public resource_state {
     });
   }
 
-  const std::size_t most_reserved_;
   const std::size_t plain_sizes_;  // the hot path serves 1 to this many bytes
   usage usage_;
   heap heap_;
+  const live_blocks live_{blocks_, heap_.regions, watcher_ != nullptr};
   const std::unique_ptr<backing> backing_;
   lanes lanes_;
   supply supply_;
   const host_batches batches_{kind_ != memory_kind::device, lanes_, *backing_, usage_, supply_};
+  bound_blocks bound_{
+      {*this, ledger_, limbo_, blocks_, live_, heap_, usage_, supply_, watcher_, capacity_}};
 };
 
 }  // namespace holdfast::detail

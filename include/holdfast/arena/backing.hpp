@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstddef>
 #include <functional>
+#include <iterator>
 #include <map>
 #include <mutex>
 #include <vector>
@@ -27,29 +28,61 @@ class backing {
   using widener = std::function<range(range)>;
 
   /// New memory that, with its usable free neighbours, fits the request. It is not yet in the
-  /// heap. Empty if the limit or the driver refuses.
-  virtual range grow(const placement::request& wanted, const widener& widen) = 0;
+  /// heap. Empty if the limit or the driver refuses. Where the backing can, an `owner` gets it in
+  /// addresses in which nobody else grows.
+  virtual range grow(const placement::request& wanted, const widener& widen, const void* owner) = 0;
   /// Likewise, but it must begin at `next.begin`.
   virtual range extend(range /*next*/) { return {}; }
-  /// Whether giving an extent back waits for the device.
-  virtual bool release_waits() const noexcept = 0;
+  /// If not, extents are separate allocations, and giving one back waits for the device.
+  virtual bool maps_pages() const noexcept = 0;
   virtual void set_access(int ordinal, bool granted) = 0;
   virtual bool accessible_from(int ordinal) = 0;
 
   std::size_t reserved() const noexcept { return reserved_.load(std::memory_order_relaxed); }
-  std::size_t room() const noexcept { return limit_ - reserved(); }
+  std::size_t limit() const noexcept { return limit_.load(std::memory_order_relaxed); }
+  std::size_t room() const noexcept {
+    const std::size_t most = limit();
+    return most - std::min(most, reserved());
+  }
   /// How much of the limit can be reserved.
-  std::size_t usable_limit() const noexcept { return placement::round_down(limit_, granule_); }
+  std::size_t usable_limit() const noexcept { return placement::round_down(limit(), granule_); }
   std::size_t peak_reserved() const noexcept { return peak_reserved_; }
   const std::map<address, std::size_t>& extents() const noexcept { return extents_; }
   /// The reserved addresses, mapped or not; empty where extents are all there is.
   virtual std::vector<range> address_ranges() const { return {}; }
 
-  /// A quick test against the lowest and highest address that there has ever been.
-  bool may_contain(range block) const noexcept {
-    const address highest = highest_.load(std::memory_order_relaxed);
-    return block.begin >= lowest_.load(std::memory_order_relaxed) && block.begin < highest &&
-           block.size <= highest - block.begin;
+  /// The extents that a live block lies in.
+  range extents_around(range block) {
+    const std::lock_guard lock(mutex);
+    const auto first = std::prev(extents_.upper_bound(block.begin));
+    const auto last = std::prev(extents_.lower_bound(block.end()));
+    return {first->first, last->first + last->second - first->first};
+  }
+
+  void set_limit(std::size_t bytes) {
+    const std::lock_guard lock(mutex);
+    limit_ = bytes;
+  }
+
+  void reset_peak() {
+    const std::lock_guard lock(mutex);
+    peak_reserved_ = reserved();
+  }
+
+  bool charge(std::size_t bytes) {
+    const std::lock_guard lock(mutex);
+    if (bytes > room()) return false;
+    peak_reserved_ = std::max(peak_reserved(), reserved_ += bytes);
+    return true;
+  }
+  void refund(std::size_t bytes) noexcept { reserved_ -= bytes; }
+
+  /// Hears under `mutex` of each extent that comes or goes, and first of those that are here.
+  using listener = std::function<void(range extent, placement::zone, bool is_new)>;
+  void listen(listener one) {
+    const std::lock_guard lock(mutex);
+    listener_ = std::move(one);
+    announce(extents_);
   }
 
   /// Gives back extents that are free for everyone, from the top down, until `enough` bytes are
@@ -86,28 +119,31 @@ class backing {
 
  protected:
   backing(const driver::device& device, heap& ranges, std::size_t limit, std::size_t granule)
-      : device_(device), heap_(ranges), limit_(limit), granule_(granule) {}
+      : device_(device), heap_(ranges), granule_(granule), limit_(limit) {}
 
   /// If it throws, the extent is still there.
   virtual void give_back(range extent) = 0;
   virtual void after_shrink() {}
 
   void record(std::map<address, std::size_t>& made) noexcept {
-    for (const auto& [begin, size] : made) {
-      reserved_ += size;
-      lowest_ = std::min(lowest_.load(), begin);
-      highest_ = std::max(highest_.load(), begin + size);
-    }
+    for (const auto& [begin, size] : made) reserved_ += size;
+    announce(made);
     peak_reserved_ = std::max(peak_reserved(), reserved());
     extents_.merge(made);
   }
 
   const driver::device& device_;
   heap& heap_;
-  const std::size_t limit_;
   const std::size_t granule_;  // every extent is a multiple of it
 
  private:
+  void announce(const std::map<address, std::size_t>& made) const noexcept {
+    if (!listener_) return;
+    for (const auto& [begin, size] : made) {
+      listener_({begin, size}, heap_.regions.zone_at(begin), true);
+    }
+  }
+
   std::vector<range> take_idle_extents(std::size_t enough, std::size_t keep) {
     const std::lock_guard lock(heap_.lock);
     std::vector<range> holes = heap_.ranges.list();
@@ -133,7 +169,8 @@ class backing {
 
   void release(address begin, std::unique_lock<std::mutex>& lock) {
     auto extent = extents_.extract(begin);
-    if (release_waits()) lock.unlock();
+    const placement::zone where = heap_.regions.zone_at(begin);
+    if (!maps_pages()) lock.unlock();
     try {
       give_back({begin, extent.mapped()});
     } catch (...) {
@@ -143,11 +180,12 @@ class backing {
     }
     if (!lock) lock.lock();
     reserved_ -= extent.mapped();
+    if (listener_) listener_({begin, extent.mapped()}, where, false);
   }
 
   std::map<address, std::size_t> extents_;
-  alignas(64) std::atomic<address> lowest_{nowhere};
-  std::atomic<address> highest_{0};
+  listener listener_;
+  alignas(64) std::atomic<std::size_t> limit_;
   std::atomic<std::size_t> reserved_{0};
   std::atomic<std::size_t> peak_reserved_{0};
 };

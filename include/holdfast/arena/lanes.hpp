@@ -34,6 +34,8 @@ class lanes {
 
   std::size_t count() const noexcept { return table_.count(); }
 
+  void set_limit(std::size_t limit) noexcept { allowance_.set_limit(limit); }
+
   /// The stream's lane, which it gets now if it has none.
   locked_lane claim(maybe_stream stream) {
     if (!stream) return {};
@@ -67,7 +69,7 @@ class lanes {
     }
     const address block = take(own, wanted);
     for (address more = block; extra > 0 && more != nowhere; --extra) {
-      more = take(own, wanted);
+      more = take(own, {size, placement::unit, wanted.zone});
       if (more != nowhere) own.cache.stock({more, size});
     }
     return block;
@@ -157,7 +159,7 @@ class lanes {
   // Streams that come and go with little traffic strand nothing.
   static constexpr std::size_t traffic_to_earn_a_budget = 32;
 
-  // With the default alignment no range is split in three, so this does not throw.
+  // With the default alignment no range is split in three, so this then does not throw.
   address take(lane& own, const placement::request& wanted) {
     if (reuses_frees_) {
       address block = own.open->ranges.take(wanted);

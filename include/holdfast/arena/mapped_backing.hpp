@@ -18,8 +18,6 @@ class mapped_backing final : public backing {
  public:
   mapped_backing(const driver::device& device, heap& ranges, std::size_t limit)
       : backing(device, ranges, limit, granule(device)),
-        // A page costs the same to map at any size, but only whole pages can leave a hole.
-        largest_page_(std::max(granule_, std::bit_floor(std::min(limit / 1024, max_page)))),
         access_{driver::access_for(device.ordinal(), true)} {}
 
   static std::size_t granule(const driver::device& device) {
@@ -29,26 +27,28 @@ class mapped_backing final : public backing {
     return size;
   }
 
-  range grow(const placement::request& wanted, const widener& widen) override {
+  range grow(const placement::request& wanted, const widener& widen, const void* owner) override {
     if (room() < granule_) return {};
-    plan best = cheapest(wanted, widen);
-    if (best.needed == nowhere && wanted.size <= room() && add_region(wanted)) {
-      best = cheapest(wanted, widen);
+    plan best = cheapest(wanted, widen, owner);
+    if (best.needed == nowhere && wanted.size <= room() && add_region(wanted, owner)) {
+      best = cheapest(wanted, widen, owner);
     }
     return map(best);
   }
 
   range extend(range next) override {
     plan found;
-    for_each_gap([&](const region& around, range gap) {
-      if (gap.begin == next.begin && gap.begin != around.span.begin && next.size <= gap.size) {
-        found = {gap, placement::round_up(next.size, granule_)};
-      }
-    });
+    for (const region& around : regions_) {
+      for_each_gap(around, [&](range gap) {
+        if (gap.begin == next.begin && gap.begin != around.span.begin && next.size <= gap.size) {
+          found = {gap, placement::round_up(next.size, granule_)};
+        }
+      });
+    }
     return map(found);
   }
 
-  bool release_waits() const noexcept override { return false; }
+  bool maps_pages() const noexcept override { return true; }
 
   void set_access(int ordinal, bool granted) override {
     const std::lock_guard lock(mutex);
@@ -87,6 +87,11 @@ class mapped_backing final : public backing {
   struct region {
     range span;
     placement::zone zone;
+    const void* owner;
+
+    bool serves(const placement::request& wanted, const void* asker) const noexcept {
+      return zone == wanted.zone && owner == asker;
+    }
   };
 
   /// Map `needed` bytes at the start of `gap`.
@@ -117,45 +122,54 @@ class mapped_backing final : public backing {
                        [&](const CUmemAccessDesc& each) { return each.location.id == ordinal; });
   }
 
+  // A page costs the same to map at any size, but only whole pages can leave a hole.
+  std::size_t largest_page() const noexcept {
+    return std::max(granule_, std::bit_floor(std::min(limit() / 1024, max_page)));
+  }
+
   template <class Visitor>
-  void for_each_gap(const Visitor& visitor) const {
-    for (const region& each : regions_) {
-      address at = each.span.begin;
-      for (auto extent = extents().lower_bound(at);
-           extent != extents().end() && extent->first < each.span.end(); ++extent) {
-        if (extent->first != at) visitor(each, range{at, extent->first - at});
-        at = extent->first + extent->second;
-      }
-      if (at != each.span.end()) visitor(each, range{at, each.span.end() - at});
+  void for_each_gap(const region& within, const Visitor& visitor) const {
+    address at = within.span.begin;
+    for (auto extent = extents().lower_bound(at);
+         extent != extents().end() && extent->first < within.span.end(); ++extent) {
+      if (extent->first != at) visitor(range{at, extent->first - at});
+      at = extent->first + extent->second;
     }
+    if (at != within.span.end()) visitor(range{at, within.span.end() - at});
   }
 
   /// The gap in which the free neighbours leave the fewest bytes to map.
-  plan cheapest(const placement::request& wanted, const widener& widen) const {
+  plan cheapest(const placement::request& wanted, const widener& widen, const void* owner) const {
     plan best;
-    for_each_gap([&](const region& around, range gap) {
-      if (around.zone != wanted.zone) return;
-      const address begin = placement::fit(widen(gap), wanted.size, wanted.alignment);
-      if (begin == nowhere) return;
-      const address end = std::clamp(begin + wanted.size, gap.begin + 1, gap.end());
-      const std::size_t needed = placement::round_up(end - gap.begin, granule_);
-      if (needed < best.needed) best = {gap, needed};
-    });
+    for (const region& around : regions_) {
+      if (!around.serves(wanted, owner)) continue;
+      for_each_gap(around, [&](range gap) {
+        const address begin = placement::fit(widen(gap), wanted.size, wanted.alignment);
+        if (begin == nowhere) return;
+        const address end = std::clamp(begin + wanted.size, gap.begin + 1, gap.end());
+        const std::size_t needed = placement::round_up(end - gap.begin, granule_);
+        if (needed < best.needed) best = {gap, needed};
+      });
+    }
     return best;
   }
 
-  // A region that follows the limit lets everything merge. The small zone starts with less, and so
-  // does every arena once the process has many, which keeps a thousand within the address space.
-  bool add_region(const placement::request& wanted) {
+  // A region that follows the limit lets everything merge. The small zone's grow by steps instead,
+  // and so do all once the process has many, which keeps thousands within the address space.
+  std::size_t next_region_size(const placement::request& wanted, const void* owner) const {
+    const std::size_t whole = limit() + limit() / 2;
+    if (wanted.zone == placement::zone::large && regions_in_process_ <= 32) return whole;
+    std::size_t needed = wanted.size;
+    for (const region& each : regions_) needed += each.serves(wanted, owner) ? each.span.size : 0;
+    return std::min(whole, std::max(modest_region, 16 * needed));
+  }
+
+  bool add_region(const placement::request& wanted, const void* owner) {
     const std::size_t least = placement::round_up(wanted.size, std::max(granule_, max_alignment));
-    const bool first = std::none_of(regions_.begin(), regions_.end(),
-                                    [&](const region& each) { return each.zone == wanted.zone; });
-    const bool modest = first && least <= modest_region &&
-                        (wanted.zone == placement::zone::small || regions_in_process_ > 32);
-    std::size_t size = modest ? modest_region : limit_ + limit_ / 2;
     regions_.reserve(regions_.size() + 1);
     CUdeviceptr begin = 0;
-    for (size = std::min(size, 2 * limit_);; size /= 2) {
+    std::size_t size = next_region_size(wanted, owner);
+    for (;; size /= 2) {
       size = std::max(least, placement::round_up(size, granule_));
       if (driver::api().address_reserve.unless(CUDA_ERROR_OUT_OF_MEMORY, &begin, size,
                                                std::max(granule_, max_alignment), 0, 0)) {
@@ -169,7 +183,7 @@ class mapped_backing final : public backing {
       driver::api().address_free.or_report(begin, size);
       throw;
     }
-    regions_.push_back({{begin, size}, wanted.zone});
+    regions_.push_back({{begin, size}, wanted.zone, owner});
     ++regions_in_process_;
     return true;
   }
@@ -184,7 +198,7 @@ class mapped_backing final : public backing {
   range map(const plan& chosen) {
     if (chosen.needed > room() || is_hopeless(chosen.needed)) return {};
     // Mapping a little ahead keeps the number of pages logarithmic in the arena's size.
-    const std::size_t ahead = std::min({reserved() / 256, largest_page_, chosen.gap.size, room()});
+    const std::size_t ahead = std::min({reserved() / 256, largest_page(), chosen.gap.size, room()});
     const std::size_t size = std::max(chosen.needed, placement::round_down(ahead, granule_));
     if (map_pages({chosen.gap.begin, size})) return {chosen.gap.begin, size};
     const range least{chosen.gap.begin, chosen.needed};
@@ -193,8 +207,8 @@ class mapped_backing final : public backing {
 
   bool map_pages(range target) {
     std::map<address, std::size_t> pages;
-    for (address at = target.begin; at < target.end(); at += largest_page_) {
-      pages.emplace(at, std::min(largest_page_, target.end() - at));
+    for (address at = target.begin; at < target.end(); at += largest_page()) {
+      pages.emplace(at, std::min(largest_page(), target.end() - at));
     }
     auto next = pages.begin();
     const auto roll_back = [&] {
@@ -247,7 +261,6 @@ class mapped_backing final : public backing {
   }
 
   const CUmemAllocationProp properties_ = page_properties(device_);
-  const std::size_t largest_page_;
   std::vector<CUmemAccessDesc> access_;
   std::vector<region> regions_;
 };

@@ -69,12 +69,15 @@ class pinned_backing final : public segment_backing {
     touch_in_parallel(begin, size);
     const CUresult code = cuda.host_register.raw(
         begin, size, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
-    if (code == CUDA_SUCCESS) return reinterpret_cast<address>(begin);
+    if (code == CUDA_SUCCESS) {
+      has_registered_ = true;
+      return reinterpret_cast<address>(begin);
+    }
     munmap(begin, size);
     if (code == CUDA_ERROR_OUT_OF_MEMORY) return nowhere;
     // Some systems forbid it whatever the device reports. That shows with the first segment.
     const bool forbidden = code == CUDA_ERROR_NOT_PERMITTED || code == CUDA_ERROR_NOT_SUPPORTED;
-    if (!forbidden || node_was_chosen_ || peak_reserved() != 0) {
+    if (!forbidden || node_was_chosen_ || has_registered_) {
       driver::fail(cuda.host_register.name, code);
     }
     registers_ = false;
@@ -140,6 +143,7 @@ class pinned_backing final : public segment_backing {
   }
 
   bool registers_;
+  bool has_registered_ = false;
   const bool node_was_chosen_;
   const int node_;
 };

@@ -15,19 +15,19 @@ namespace holdfast::detail {
 
 class segment_backing : public backing {
  public:
-  range grow(const placement::request& wanted, const widener&) override {
+  range grow(const placement::request& wanted, const widener&, const void*) override {
     const std::size_t padding = wanted.alignment > alignment_ ? wanted.alignment - alignment_ : 0;
     const std::size_t least = placement::round_up(wanted.size + padding, granule_);
     if (least > room()) return {};
     // Segments grow with the arena, but a large request gets no more than it needs.
-    const std::size_t usual = std::min({reserved() / 8, limit_ / 64, std::size_t{64} << 20});
+    const std::size_t usual = std::min({reserved() / 8, limit() / 64, std::size_t{64} << 20});
     const std::size_t size = std::min(placement::round_up(std::max(least, usual), huge_page),
                                       placement::round_down(room(), granule_));
     const range made = add(size, wanted.zone);
     return made.size == 0 && size != least ? add(least, wanted.zone) : made;
   }
 
-  bool release_waits() const noexcept override { return true; }
+  bool maps_pages() const noexcept override { return false; }
 
   // Pinned and managed segments are open to every device; the driver has no way to close them.
   void set_access(int, bool granted) override {

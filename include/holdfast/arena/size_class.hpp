@@ -28,6 +28,10 @@ struct size_class {
     const std::size_t step = placement::unit << (shift & -int{shift <= 4});
     return ((bytes - 1) | (step - 1)) + 1;
   }
+
+  static constexpr std::size_t round(std::size_t bytes, bool wide) noexcept {
+    return round(wide ? placement::round_up(bytes, placement::wide_unit) : bytes);
+  }
 };
 static_assert(size_class::of(placement::largest_small_block) == size_class::count - 1);
 

@@ -18,19 +18,22 @@ namespace holdfast::detail {
 /// enters the outbox and is never taken from there.
 class stream_cache {
  public:
-  explicit stream_cache(bool reuses_frees) noexcept : reuses_frees_(reuses_frees) {}
+  explicit stream_cache(bool reuses_frees, std::size_t first_budget = 0) noexcept
+      : budget(first_budget), reuses_frees_(reuses_frees) {}
 
-  std::size_t budget = 0;  // on `bytes`; see `allowance`
+  std::size_t budget;  // on `bytes`; see `allowance`
 
   std::size_t bytes() const noexcept { return bytes_; }
   std::size_t outbox_bytes() const noexcept { return outbox_bytes_; }
 
-  /// `size` is rounded. Gives `nowhere` on a miss.
-  address take(std::size_t size) noexcept {
+  /// `size` is rounded. Gives `nowhere` on a miss, and if the block that is next in line is not
+  /// aligned. The caller's free then puts one in front of it that is.
+  address take(std::size_t size, std::size_t alignment = placement::unit) noexcept {
     address block = placement::nowhere;
     if (size > placement::largest_small_block) {
-      block = take_from_outbox(size);
-    } else if (const unsigned index = size_class::of(size); counts_[index] != 0) {
+      block = take_from_outbox(size, alignment);
+    } else if (const unsigned index = size_class::of(size);
+               counts_[index] != 0 && is_aligned(bins_[index][counts_[index] - 1], alignment)) {
       block = bins_[index][--counts_[index]];
     }
     if (block != placement::nowhere) bytes_ -= size;
@@ -116,12 +119,17 @@ class stream_cache {
   static constexpr std::size_t refill_bytes = 128 << 10;
   std::uint8_t& latest_of(std::size_t size) noexcept { return latest_[placement::hash(size, 6)]; }
 
-  address take_from_outbox(std::size_t size) noexcept {
+  static bool is_aligned(address block, std::size_t alignment) noexcept {
+    return (block & (alignment - 1) & ~(placement::unit - 1)) == 0;
+  }
+
+  address take_from_outbox(std::size_t size, std::size_t alignment) noexcept {
     std::uint8_t& latest = latest_of(size);
     const std::uint8_t at = latest;
     if (outbox_[at].size != size || at >= outbox_count_ || !reuses_frees_)
       return placement::nowhere;
     const address block = outbox_[at].begin;
+    if (!is_aligned(block, alignment)) return placement::nowhere;
     latest = earlier_[at];
     outbox_bytes_ -= size;
     if (at != --outbox_count_) {

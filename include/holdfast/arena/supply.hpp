@@ -3,8 +3,10 @@
 
 #include <cstddef>
 #include <mutex>
+#include <type_traits>
 
 #include <holdfast/arena/backing.hpp>
+#include <holdfast/arena/bound_lane.hpp>
 #include <holdfast/arena/lanes.hpp>
 #include <holdfast/core/resource.hpp>
 
@@ -38,38 +40,46 @@ class supply {
     const auto in_own_space = [&](const auto& step) {
       const locked_lane own = stream ? lanes_.find(id) : locked_lane();
       const std::lock_guard held(heap_.lock);
-      return step(lanes_.space_of(own.get()));
+      return step(lanes_.space_of(own.get()), heap_.ranges);
     };
-    const backing::widener widen = [&](range gap) {
-      return in_own_space([&](const auto& space) { return space.run_around(gap); });
-    };
-    std::unique_lock lock(backing_.mutex);
-    // Another thread may have grown the arena already, or may take the planned neighbours.
-    address block = search(stream, wanted);
-    while (block == nowhere) {
-      const range fresh = add_memory([&] { return backing_.grow(wanted, widen); });
-      if (fresh.size == 0) break;
-      try {
-        block = in_own_space([&](const auto& space) {
-          const range run = space.run_around(fresh);
-          space.reserve(1);
-          heap_.ranges.give(fresh, wanted.zone, heap_.regions);
-          return space.take_from(run, wanted);
-        });
-      } catch (...) {
-        const auto active = device_.activate();
-        backing_.undo(fresh, lock);
-        throw;
-      }
-    }
+    return grow(wanted, nullptr, in_own_space, [&] { return search(stream, wanted); });
+  }
+
+  /// A quick look at what is free in the lane and in the heap.
+  address borrow(bound_lane& own, const placement::request& wanted) {
+    const std::lock_guard lock(own.lock);
+    own.merge_cache(heap_.regions, true);
+    const std::lock_guard held(heap_.lock);
+    const std::size_t before = own.ranges.bytes();
+    const address block = take(space_of(own), wanted, some_effort, shares_zones());
+    if (block != nowhere) own.count_borrowed(own.ranges.bytes() + wanted.size - before);
     return block;
+  }
+
+  address grow(bound_lane& own, const placement::request& wanted) {
+    std::unique_lock lock(own.lock);
+    const bool is_apart = wanted.zone == placement::zone::large &&
+                          own.borrowed + wanted.size > bound_lane::most_shared_bytes;
+    lock.unlock();
+    const auto in_own_space = [&]<class Step>(const Step& step) {
+      const std::lock_guard lane_held(own.lock);
+      const std::lock_guard heap_held(heap_.lock);
+      const std::size_t before = own.ranges.bytes();
+      const auto result = step(space_of(own), is_apart ? own.ranges : heap_.ranges);
+      if constexpr (std::is_same_v<decltype(result), const address>) {
+        own.count_borrowed(own.ranges.bytes() + (result != nowhere ? wanted.size : 0) - before);
+      }
+      return result;
+    };
+    return grow(wanted, is_apart ? &own : nullptr, in_own_space,
+                [&] { return borrow(own, wanted); });
   }
 
   /// Looks everywhere, then gives up idle extents until a new one fits. Live blocks never move.
   address rearrange(maybe_stream stream, const placement::request& wanted, bool may_wait) {
     address block = search(stream, wanted, all_effort, true);
     if (block == nowhere && may_wait) block = grow(stream, wanted);
-    while (block == nowhere && (may_wait || !backing_.release_waits()) && shrink(wanted.size, 0)) {
+    while (block == nowhere && (may_wait || backing_.maps_pages()) && shrink(wanted.size, 0)) {
       block = grow(stream, wanted);
     }
     return block;
@@ -78,10 +88,10 @@ class supply {
   /// Takes exactly this range, which follows a live block, growing into it if need be.
   bool extend(range next) {
     if (!heap_.regions.joins(next.begin)) return false;
-    const auto space = lanes_.space_of(nullptr);
+    const space shared = lanes_.space_of(nullptr);
     std::unique_lock growing(backing_.mutex);
     std::unique_lock lock(heap_.lock);
-    if (const std::size_t free = space.free_after(next.begin); free < next.size) {
+    if (const std::size_t free = shared.free_after(next.begin); free < next.size) {
       lock.unlock();
       const range fresh =
           add_memory([&] { return backing_.extend({next.begin + free, next.size - free}); });
@@ -94,7 +104,7 @@ class supply {
       }
       lock.lock();
     }
-    return space.take_from({next.begin, space.free_after(next.begin)}, {next.size}) != nowhere;
+    return shared.take_from({next.begin, shared.free_after(next.begin)}, {next.size}) != nowhere;
   }
 
   /// See `backing::shrink`.
@@ -108,17 +118,56 @@ class supply {
   static constexpr std::size_t some_effort = 16;
   static constexpr std::size_t all_effort = placement::free_space<region_map>::every_run;
 
-  address search(maybe_stream stream, placement::request wanted, std::size_t effort,
+  using space = placement::free_space<region_map>;
+
+  space space_of(bound_lane& own) const noexcept {
+    return {{&own.ranges, &heap_.ranges}, heap_.regions};
+  }
+
+  address search(maybe_stream stream, const placement::request& wanted, std::size_t effort,
                  bool both_zones) {
     const locked_lane own = lanes_.claim(stream);
     if (own) lanes_.flush(*own, *stream, false);
     const std::lock_guard lock(heap_.lock);
-    for (int zones = both_zones ? 2 : 1; zones > 0; --zones) {
-      const address block = lanes_.space_of(own.get()).take(wanted, effort);
-      if (block != nowhere) return block;
-      wanted.zone = placement::other(wanted.zone);
+    return take(lanes_.space_of(own.get()), wanted, effort, both_zones);
+  }
+
+  static address take(const space& free, placement::request wanted, std::size_t effort,
+                      bool both_zones) {
+    const address block = free.take(wanted, effort);
+    if (block != nowhere || !both_zones) return block;
+    wanted.zone = placement::other(wanted.zone);
+    return free.take(wanted, effort);
+  }
+
+  /// `in_own_space(step)` calls `step` under the locks, with the caller's free space and the part
+  /// of it that gets new memory.
+  template <class InOwnSpace, class Search>
+  address grow(const placement::request& wanted, const void* owner, const InOwnSpace& in_own_space,
+               const Search& search_again) {
+    const backing::widener widen = [&](range gap) {
+      return in_own_space([&](const space& free, auto&) { return free.run_around(gap); });
+    };
+    std::unique_lock lock(backing_.mutex);
+    // Another thread may have grown the arena already, or may take the planned neighbours.
+    address block = search_again();
+    while (block == nowhere) {
+      const range fresh = add_memory([&] { return backing_.grow(wanted, widen, owner); });
+      if (fresh.size == 0) break;
+      try {
+        block = in_own_space([&](const space& free, placement::free_ranges& gainer) {
+          const range run = free.run_around(fresh);
+          free.reserve(1);
+          gainer.give(fresh, wanted.zone, heap_.regions);
+          return free.take_from(run, wanted);
+        });
+      } catch (...) {
+        const auto active = device_.activate();
+        backing_.undo(fresh, lock);
+        throw;
+      }
     }
-    return nowhere;
+    return block;
   }
 
   template <class Step>

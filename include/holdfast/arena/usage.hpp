@@ -52,7 +52,7 @@ class alignas(64) usage {
 
   std::size_t used() const noexcept { return less_limbo(total_.load(std::memory_order_relaxed)); }
   std::size_t peak() const noexcept { return peak_.load(std::memory_order_relaxed); }
-  void reset_peak() noexcept { peak_ = 0; }
+  void reset_peak() noexcept { peak_ = used(); }
 
  private:
   std::size_t less_limbo(std::ptrdiff_t bytes) const noexcept {

@@ -12,6 +12,11 @@ namespace holdfast {
 inline constexpr std::size_t default_alignment = 256;
 inline constexpr std::size_t max_alignment = std::size_t{2} << 20;
 
+namespace detail {
+/// Stands for the size in a free by address.
+inline constexpr std::size_t unknown_size = unlimited;
+}  // namespace detail
+
 enum class memory_kind { device, pinned, managed };
 
 // `kind` comes first, or a constructor that takes any resource would recur into its own class.

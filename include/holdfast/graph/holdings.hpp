@@ -15,7 +15,7 @@
 
 #include <holdfast/graph/limbo.hpp>
 #include <holdfast/graph/scratch.hpp>
-#include <holdfast/placement/address_filter.hpp>
+#include <holdfast/placement/block_table.hpp>
 
 namespace holdfast::detail {
 
@@ -45,13 +45,14 @@ struct birth {
 
 class holdings {
  public:
-  explicit holdings(limbo& waiting) noexcept : limbo_(waiting) {}
+  holdings(limbo& waiting, block_table& blocks) noexcept : limbo_(waiting), blocks_(blocks) {}
 
   // These two alone may be called beside a change.
-  bool may_list(address block) const noexcept { return filter_.may_contain(block); }
+  bool lists(address block) const noexcept {
+    return blocks_.record_at(block).is(block_record::listed);
+  }
   std::size_t graph_bytes() const noexcept { return graph_bytes_.load(); }
 
-  bool lists(address block) const noexcept { return entries_.contains(block); }
   bool has_accounts() const noexcept { return !accounts_.empty(); }
 
   bool born_in(const driver::capture& capture, address block) const noexcept {
@@ -114,7 +115,7 @@ class holdings {
       if (born.group != nullptr) born.group->blocks.erase(block.begin);
       last_free_ = born;
       entries_.erase(found);
-      filter_.remove(block.begin);
+      unlist(block.begin);
     } else {
       mark_freed(listed);
     }
@@ -211,10 +212,13 @@ class holdings {
   };
 
   entry& live_entry(range block) {
+    block_table::slot& slot = blocks_.make_slot(block);
     const auto [found, added] = entries_.try_emplace(block.begin);
     if (added) {
       found->second.size = block.size;
-      filter_.add(block.begin);
+      slot.update([&](block_record now) {
+        return (now ? now : block_record(block.begin, 0, 0)).with(block_record::listed);
+      });
     }
     return checked(found->second, block);
   }
@@ -235,7 +239,13 @@ class holdings {
   }
 
   void erase(address block) noexcept {
-    if (entries_.erase(block) != 0) filter_.remove(block);
+    if (entries_.erase(block) != 0) unlist(block);
+  }
+
+  void unlist(address block) noexcept {
+    if (block_table::slot* const slot = blocks_.find(block)) {
+      slot->update([](block_record now) { return now.without(block_record::listed); });
+    }
   }
 
   /// Sends a freed block to limbo if no graph holds it any more, or only its group.
@@ -250,7 +260,7 @@ class holdings {
   }
 
   limbo& limbo_;
-  placement::address_filter filter_;
+  block_table& blocks_;
   std::unordered_map<address, entry, std::hash<address>, std::equal_to<>,
                      spare_node_allocator<std::pair<const address, entry>>>
       entries_;

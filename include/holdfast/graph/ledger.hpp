@@ -26,15 +26,17 @@ namespace holdfast::detail {
 /// ledger's lock. So no driver call is made under that lock, not even an event's destruction.
 class ledger {
  public:
-  ledger(block_source& source, limbo& waiting, bool reuses_scratch)
-      : source_(source), limbo_(waiting), reuses_scratch_(reuses_scratch), books_(waiting) {}
+  ledger(block_source& source, limbo& waiting, block_table& blocks, bool reuses_scratch)
+      : source_(source),
+        limbo_(waiting),
+        reuses_scratch_(reuses_scratch),
+        books_(waiting, blocks) {}
 
-  /// The hot paths' test: no lock, and no write. False is certain.
-  bool may_list(address block) const noexcept { return books_.may_list(block); }
+  /// It takes no lock, and writes nothing.
+  bool lists(address block) const noexcept { return books_.lists(block); }
 
   std::size_t graph_bytes() const noexcept { return books_.graph_bytes(); }
 
-  bool lists(address block) const noexcept { return may_list(block) && books()->lists(block); }
   bool has_graphs() const noexcept { return books()->has_accounts(); }
   std::vector<range> list_kept() const { return books()->list_kept(); }
 
@@ -84,7 +86,7 @@ class ledger {
 
   /// Whether a range that leaves limbo stays here. See Note [Back to the group].
   bool reclaim(range finished) {
-    const bool stays = may_list(finished.begin) && books()->reclaim(finished);
+    const bool stays = lists(finished.begin) && books()->reclaim(finished);
     if (stays) ++reclaims_;
     return stays;
   }
@@ -105,6 +107,16 @@ class ledger {
   /// Lists a block until it is freed, so that it comes back through `block_source::release`.
   void track(range block) { books()->track(block); }
 
+  /// The capture's graph keeps the resource, and calls `ended` as it goes, perhaps in a driver
+  /// callback. The argument says whether its launches have finished. A graph keeps its first call.
+  void at_end_of(const driver::capture& capture, std::function<void(bool)> ended) {
+    kept_account& holder = account_of(*keeper::of(capture));
+    const std::lock_guard lock(mutex_);
+    if (holder.ended) return;
+    holder.ended = std::move(ended);
+    ++awaited_graphs_;
+  }
+
   /// How many holds have ended.
   std::size_t endings() const noexcept { return endings_.load(); }
 
@@ -112,7 +124,7 @@ class ledger {
   /// synchronize has returned, so this allows a few milliseconds for it.
   bool await_ending(std::size_t endings_before, int naps = 15) const noexcept {
     for (; naps > 0; --naps) {
-      if (const std::lock_guard lock(mutex_); endings_ != endings_before || graph_bytes() == 0) {
+      if (const std::lock_guard lock(mutex_); endings_ != endings_before || !graphs_hold_memory()) {
         break;
       }
       usleep(200);
@@ -125,7 +137,7 @@ class ledger {
   bool await_ending_patiently(std::size_t endings_before) noexcept {
     if (std::abs(std::time(nullptr) - waited_in_vain_) < 2) return await_ending(endings_before);
     if (await_ending(endings_before, 500)) return true;
-    if (graph_bytes() != 0) waited_in_vain_ = std::time(nullptr);
+    if (graphs_hold_memory()) waited_in_vain_ = std::time(nullptr);
     return false;
   }
 
@@ -153,6 +165,7 @@ class ledger {
     }
 
     ledger& parent;
+    std::function<void(bool)> ended;
     // Holds the resource alive, in a form that can pass to another thread without allocating.
     background::job clean_up = std::make_unique<std::function<void()>>(
         [alive = parent.source_.shared_from_this(), self = &parent] { self->clean_up(); });
@@ -172,7 +185,9 @@ class ledger {
   static constexpr unsigned stranding_graphs_limit = 16;
   static constexpr std::size_t stranded_bytes_limit = 64 << 20;
 
-  account& account_of(keeper& graph) {
+  bool graphs_hold_memory() const noexcept { return graph_bytes() != 0 || awaited_graphs_ != 0; }
+
+  kept_account& account_of(keeper& graph) {
     return static_cast<kept_account&>(graph.hold_of(this, [&] {
       auto made = std::make_unique<kept_account>(*this);
       books()->open(*made);
@@ -235,7 +250,9 @@ class ledger {
 
   void settle(kept_account& dying) noexcept {
     if (driver::forked()) return;
+    if (dying.ended) driver::guarded([&] { dying.ended(dying.launches.empty()); });
     std::unique_lock lock(mutex_);
+    if (dying.ended) --awaited_graphs_;
     const std::size_t stranded_before = limbo_.unfenced_bytes();
     const auto let_go = [&] { books_.let_go(dying); };
     if (!driver::guarded(let_go)) driver::guarded(let_go);
@@ -273,6 +290,7 @@ class ledger {
   mutable std::mutex mutex_;
   std::atomic<std::size_t> endings_{0};
   std::atomic<std::size_t> reclaims_{0};
+  std::atomic<std::size_t> awaited_graphs_{0};
   std::atomic<std::time_t> waited_in_vain_{0};
   unsigned stranding_graphs_ = 0;
   unsigned clean_ups_due_ = 0;

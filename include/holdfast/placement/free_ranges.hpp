@@ -1,7 +1,6 @@
 // A set of free ranges: best fit and merging in constant time. No CUDA, no locks.
 //
-// GPU memory cannot hold boundary tags, so ranges are hashed by both of their ends instead. Live
-// blocks need no record at all, since a free gives the size.
+// GPU memory cannot hold boundary tags, so ranges are hashed by both of their ends instead.
 #pragma once
 
 #include <array>
@@ -91,6 +90,16 @@ class free_ranges {
 
   /// Removes `part` from the range that begins at `begin`.
   void cut(address begin, range part) { carve(find(first, begin), part); }
+
+  /// Removes `part` from the range that contains it, if one does. It searches every range.
+  bool take_exactly(range part) {
+    for (node_id id = 1; id < nodes_.size(); ++id) {
+      if (part.begin < nodes_[id].at[first] || part.end() > nodes_[id].at[last]) continue;
+      carve(id, part);
+      return true;
+    }
+    return false;
+  }
 
   /// The size of the range that begins or ends there, or 0.
   std::size_t beginning_at(address at) const noexcept { return nodes_[find(first, at)].size(); }

@@ -11,6 +11,9 @@ inline constexpr address nowhere = ~address{0};
 
 /// Every address and size in this layer is a multiple of it.
 inline constexpr std::size_t unit = 256;
+/// What the frameworks and textures need. A block with this alignment also has such a size, so
+/// that its neighbours stay aligned.
+inline constexpr std::size_t wide_unit = 512;
 
 struct range {
   address begin = 0;

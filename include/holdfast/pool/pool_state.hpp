@@ -36,7 +36,7 @@ class pool_state final : public resource_state {
       pool_.set(pool_attribute::release_threshold, options.release_threshold.value_or(unlimited));
     }
     if (options.initial_size != 0) {
-      deallocate_generally({}, allocate_sync(options.initial_size, 1), options.initial_size);
+      deallocate_sync(allocate_sync(options.initial_size, 1), options.initial_size);
       pool_.set(pool_attribute::used_high, 0);
     }
   }
@@ -59,7 +59,8 @@ class pool_state final : public resource_state {
     const bool plain =
         kind_ == memory_kind::device && is_plain(bytes) && is_plain_alignment(alignment);
     if (plain && !driver::is_eager(cuda_, stream.get())) [[unlikely]] {
-      if (void* const block = reuse_in_capture(stream, block_size(bytes))) return block;
+      const address block = reuse_in_capture(stream, {block_size(bytes)});
+      if (block != nowhere) return pointer_to(block);
     } else if (plain && !limbo_.may_collect()) {
       const relaxed_capture_scope relaxed;
       CUdeviceptr block = 0;
@@ -71,7 +72,7 @@ class pool_state final : public resource_state {
   }
 
   void deallocate(stream_ref stream, void* block, std::size_t bytes) noexcept {
-    if (block != nullptr && is_plain(bytes) && !ledger_.may_list(address_of(block)) &&
+    if (block != nullptr && is_plain(bytes) && !ledger_.lists(address_of(block)) &&
         driver::is_eager(cuda_, stream.get())) [[likely]] {
       CUresult code = CUDA_SUCCESS;
       const bool tried = driver::guarded([&] {
@@ -87,17 +88,29 @@ class pool_state final : public resource_state {
     return allocate_generally({}, bytes, alignment);
   }
 
+  void deallocate_sync(void* block, std::size_t bytes) noexcept {
+    deallocate_generally({}, block, bytes);
+  }
+
   /// The driver's figures, so they include other users of a shared pool.
   statistics stats() override {
     const auto active = device_.activate();
     const std::size_t taken = pool_.get(pool_attribute::used_current);
+    const std::size_t reserved = pool_.get(pool_attribute::reserved_current);
     const std::size_t pending = std::min(taken, limbo_.bytes());
     return {.used_bytes = taken - std::min(taken, pending + chunks_.idle_bytes()),
-            .reserved_bytes = pool_.get(pool_attribute::reserved_current),
+            .reserved_bytes = reserved,
             .peak_used_bytes = std::max(earlier_peak_.load(), pool_.get(pool_attribute::used_high)),
-            .peak_reserved_bytes = pool_.get(pool_attribute::reserved_high),
+            .peak_reserved_bytes = std::max(reserved, pool_.get(pool_attribute::reserved_high)),
             .pending_bytes = pending,
             .graph_bytes = ledger_.graph_bytes()};
+  }
+
+  void reset_peaks() override {
+    const auto active = device_.activate();
+    pool_.set(pool_attribute::used_high, 0);
+    pool_.set(pool_attribute::reserved_high, 0);
+    earlier_peak_ = pool_.get(pool_attribute::used_current);
   }
 
   void forget_earlier_peak() noexcept { earlier_peak_ = 0; }
@@ -108,18 +121,37 @@ class pool_state final : public resource_state {
  private:
   // With a limit or memory nodes there is a record to keep, which is left to the general path.
   bool is_plain(std::size_t bytes) const noexcept {
-    return limit_ == unlimited && !memory_nodes_ && bytes - 1 < capacity_;
+    return limit_.load(std::memory_order_relaxed) == unlimited && !memory_nodes_ &&
+           bytes - 1 < capacity_;
   }
 
   static bool is_plain_alignment(std::size_t alignment) noexcept {
     return alignment <= placement::unit && std::has_single_bit(alignment);
   }
 
-  std::size_t block_size(std::size_t bytes) const noexcept override {
+  std::size_t block_size(std::size_t bytes, std::size_t = 0) const noexcept override {
     return placement::round_up(bytes, placement::unit);
   }
 
-  bool may_own(range) const noexcept override { return true; }  // the driver checks
+  // Only the driver knows its live blocks, so it checks the rest.
+  range plausible_block(const void* pointer, std::size_t bytes) const {
+    driver::refuse_if_forked();
+    const address begin = address_of(pointer);
+    if (bytes - 1 < capacity_ && begin % placement::unit == 0) return {begin, block_size(bytes)};
+    if (bytes == unknown_size)
+      throw std::invalid_argument("holdfast: a pool's free needs the size");
+    throw std::invalid_argument("holdfast: the pointer and the size of " + std::to_string(bytes) +
+                                " bytes do not name a block of this resource");
+  }
+
+  [[gnu::noinline]] void deallocate_generally(maybe_stream stream, void* pointer,
+                                              std::size_t bytes) noexcept {
+    if (pointer == nullptr || !device_.primary().alive()) return;
+    range block;
+    if (driver::guarded([&] { block = plausible_block(pointer, bytes); })) {
+      free_generally(stream, block);
+    }
+  }
 
   address try_allocate(maybe_stream stream, const placement::request& wanted) override {
     if (limbo_.may_collect()) collect(stream, 2);
@@ -226,8 +258,9 @@ class pool_state final : public resource_state {
     resource_state::free_captured(stream, capture, block);
   }
 
-  void require_keepable(range block) override {
-    if (!is_node(block.begin)) return;
+  range keepable_block(const void* pointer, std::size_t bytes) override {
+    const range block = plausible_block(pointer, bytes);
+    if (!is_node(block.begin)) return block;
     throw std::invalid_argument(
         "holdfast: the block belongs to a memory node, whose life the driver "
         "manages; order its uses before its free");

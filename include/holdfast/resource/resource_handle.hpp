@@ -44,11 +44,12 @@ class resource_handle {
   /// All work on the block must have finished. A stream-ordered allocation counts as work.
   void deallocate_sync(void* block, std::size_t bytes,
                        std::size_t /*alignment*/ = default_alignment) const noexcept {
-    state_->deallocate_generally({}, block, bytes);
+    state_->deallocate_sync(block, bytes);
   }
 
   /// The block's free will also wait for the work that `stream` has queued so far.
   void record_use(stream_ref stream, const void* block, std::size_t bytes) const {
+    driver::refuse_if_forked();
     state_->record_use(stream, block, bytes);
   }
 
@@ -71,6 +72,14 @@ class resource_handle {
     driver::refuse_if_forked();
     return state_->stats();
   }
+
+  /// Both peaks start again from the present figures.
+  void reset_peaks() const {
+    driver::refuse_if_forked();
+    state_->reset_peaks();
+  }
+
+  std::size_t limit() const noexcept { return state_->limit(); }
 
   int device() const noexcept { return state_->device().ordinal(); }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cstddef>
 #include <functional>
@@ -19,6 +20,7 @@ namespace holdfast::detail {
 class resource_state : public block_source {
  public:
   const driver::device& device() const noexcept { return device_; }
+  std::size_t limit() const noexcept { return limit_; }
 
   [[gnu::noinline]] void* allocate_generally(maybe_stream stream, std::size_t bytes,
                                              std::size_t alignment) {
@@ -28,41 +30,41 @@ class resource_state : public block_source {
                                   " is not a power of two of at most 2 MiB");
     }
     if (bytes == 0) return nullptr;
-    if (bytes > capacity_) throw out_of_memory(describe_shortage(bytes));
+    refuse_hopeless(bytes);
     const auto active = driver::scope::current_or(device_.primary().get());
-    const placement::request wanted{block_size(bytes), std::max(alignment, placement::unit)};
+    const placement::request wanted{block_size(bytes, alignment),
+                                    std::max(alignment, placement::unit)};
     const driver::capture capture = stream ? driver::capture_of(stream->get()) : driver::capture{};
     if (capture.state != driver::stream_state::eager && capture.state != capturing) stream.reset();
     const address block = capture.state == capturing ? allocate_captured(*stream, capture, wanted)
                                                      : obtain(stream, wanted);
-    if (watcher_ != nullptr) watcher_->block_added(pointer_to(block), bytes);
-    return pointer_to(block);
+    return hand_out(stream, {block, wanted.size}, bytes, alignment);
   }
 
-  [[gnu::noinline]] void deallocate_generally(maybe_stream stream, void* pointer,
-                                              std::size_t bytes) noexcept {
-    if (pointer == nullptr || !device_.primary().alive()) return;
-    range block;
-    if (!driver::guarded([&] { block = own_block(pointer, bytes); })) return;
-    bool refused = true;
-    const bool freed = driver::guarded([&] {
-      try {
-        free_block(stream, block);
-      } catch (const error& failure) {
-        refused = failure.code() == CUDA_ERROR_INVALID_VALUE;
-        throw;
-      } catch (const std::bad_alloc&) {
-        refused = false;
-        throw;
-      }
-    });
-    if (!freed && !refused) driver::guarded([&] { free_after_failure(stream, block); });
+  void refuse_hopeless(std::size_t bytes) {
+    if (bytes > capacity_) throw out_of_memory(describe_shortage(bytes));
+  }
+
+  /// A range that no queued work uses, after every remedy. It is not a live block.
+  address acquire_unordered(const placement::request& wanted) { return obtain({}, wanted); }
+
+  /// Takes back what has finished, with no wait.
+  virtual void collect_finished() { collect_some(); }
+
+  // The driver may refuse to say, for a stream whose capture has failed.
+  driver::context context_of(stream_ref stream) const {
+    try {
+      return driver::context::of(stream.get());
+    } catch (const error&) {
+      return device_.primary();
+    }
   }
 
   void record_use(stream_ref stream, const void* pointer, std::size_t bytes) {
     if (pointer == nullptr) return;
-    const range block = keepable_block(pointer, bytes);
     const auto active = driver::scope::current_or(device_.primary().get());
+    if (record_bound_use(stream, address_of(pointer), bytes)) return;
+    const range block = keepable_block(pointer, bytes);
     const driver::capture capture = driver::capture_of(stream.get());
     if (capture.state == capturing) {
       ledger_.attach(*keeper::of(capture), block);
@@ -109,6 +111,7 @@ class resource_state : public block_source {
   }
 
   virtual statistics stats() = 0;
+  virtual void reset_peaks() = 0;
   virtual void set_access(int ordinal, bool granted) = 0;
   virtual bool accessible_from(int ordinal) = 0;
 
@@ -121,7 +124,7 @@ class resource_state : public block_source {
         capacity_(physical_capacity()),
         watcher_(watcher),
         on_out_of_memory_(options.on_out_of_memory),
-        ledger_(*this, limbo_, kind == memory_kind::device && watcher == nullptr) {
+        ledger_(*this, limbo_, blocks_, kind == memory_kind::device && watcher == nullptr) {
     check_shared_options(kind, options);
     if (kind == memory_kind::managed) {
       check_managed_access(device_, options.require_concurrent_access);
@@ -131,12 +134,29 @@ class resource_state : public block_source {
   static void* pointer_to(address block) noexcept { return reinterpret_cast<void*>(block); }
   static address address_of(const void* block) noexcept { return reinterpret_cast<address>(block); }
 
+  /// Frees a block that is known to be this resource's, as far as the resource can tell.
+  [[gnu::noinline]] void free_generally(maybe_stream stream, range block) noexcept {
+    if (!device_.primary().alive()) return;
+    bool refused = true;
+    const bool freed = driver::guarded([&] {
+      try {
+        free_block(stream, block);
+      } catch (const error& failure) {
+        refused = failure.code() == CUDA_ERROR_INVALID_VALUE;
+        throw;
+      } catch (const std::bad_alloc&) {
+        refused = false;
+        throw;
+      }
+    });
+    if (!freed && !refused) driver::guarded([&] { free_after_failure(stream, block); });
+  }
+
   // Short cuts for the commonest calls in a capture. The general path serves what they do not.
-  [[gnu::noinline]] void* reuse_in_capture(stream_ref stream, std::size_t size) {
+  [[gnu::noinline]] address reuse_in_capture(stream_ref stream, const placement::request& wanted) {
     driver::capture now;
-    if (!driver::is_capturing(cuda_, stream.get(), now)) return nullptr;
-    const address block = ledger_.reuse_just_freed(now, {size});
-    return block != nowhere ? pointer_to(block) : nullptr;
+    if (!driver::is_capturing(cuda_, stream.get(), now)) return nowhere;
+    return ledger_.reuse_just_freed(now, wanted);
   }
 
   [[gnu::noinline]] bool free_in_capture(stream_ref stream, range block) noexcept try {
@@ -146,8 +166,16 @@ class resource_state : public block_source {
     return false;  // the general path tries again, and reports
   }
 
-  virtual std::size_t block_size(std::size_t bytes) const noexcept = 0;
-  virtual bool may_own(range block) const noexcept = 0;
+  virtual std::size_t block_size(std::size_t bytes, std::size_t alignment) const noexcept = 0;
+  /// The last step of an allocation. If it throws, it has freed the block.
+  virtual void* hand_out(maybe_stream, range block, std::size_t /*bytes*/,
+                         std::size_t /*alignment*/) {
+    return pointer_to(block.begin);
+  }
+  /// Throws `std::invalid_argument` unless these name a block that the ledger can look after.
+  virtual range keepable_block(const void* pointer, std::size_t bytes) = 0;
+  /// False if the block is not a bound one.
+  virtual bool record_bound_use(stream_ref, address, std::size_t /*bytes*/) { return false; }
   /// Tries everything, waits included, and then gives `nowhere`.
   virtual address try_allocate(maybe_stream stream, const placement::request& wanted) = 0;
   /// If it throws, the block is not freed.
@@ -193,16 +221,14 @@ class resource_state : public block_source {
     }
   }
 
-  /// Throws if the ledger cannot look after the block.
-  virtual void require_keepable(range) {}
-
   const driver::table& cuda_ = driver::api();
   const memory_kind kind_;
   const driver::device device_;
-  const std::size_t limit_;
+  std::atomic<std::size_t> limit_;
   const std::size_t capacity_;  // no larger request could ever fit
   observer* const watcher_;     // null unless a tool watches blocks
   const out_of_memory_callback on_out_of_memory_;
+  block_table blocks_;
   limbo limbo_;
   ledger ledger_;
   std::mutex last_step_;  // held while waiting; only trim and allocations about to fail take it
@@ -243,34 +269,9 @@ class resource_state : public block_source {
     return {device_.ordinal(), bytes, limit_, stats(), largest_free_block(), device_.free_memory()};
   }
 
-  range keepable_block(const void* pointer, std::size_t bytes) {
-    const range block = own_block(pointer, bytes);
-    require_keepable(block);
-    return block;
-  }
-
-  range own_block(const void* pointer, std::size_t bytes) const {
-    driver::refuse_if_forked();
-    const address begin = address_of(pointer);
-    if (bytes != 0 && bytes <= capacity_ && begin % placement::unit == 0) {
-      if (const range block{begin, block_size(bytes)}; may_own(block)) return block;
-    }
-    throw std::invalid_argument("holdfast: the pointer and the size of " + std::to_string(bytes) +
-                                " bytes do not name a block of this resource");
-  }
-
   prior_work work_on(stream_ref stream, const driver::capture& capture) const {
     if (capture.state == driver::stream_state::eager) return {{fence_on(stream)}, {}};
     return {{}, {context_of(stream)}};
-  }
-
-  // The driver may refuse to say, for a stream whose capture has failed.
-  driver::context context_of(stream_ref stream) const {
-    try {
-      return driver::context::of(stream.get());
-    } catch (const error&) {
-      return device_.primary();
-    }
   }
 
   void free_block(maybe_stream stream, range block) {

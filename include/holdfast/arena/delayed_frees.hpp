@@ -1,0 +1,69 @@
+// Gives a bound block back to its lane once the other streams that used it have finished.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <list>
+#include <mutex>
+
+#include <holdfast/arena/bound_lane.hpp>
+#include <holdfast/core/scope_guard.hpp>
+
+namespace holdfast::detail {
+
+class delayed_frees {
+ public:
+  enum effort { poll_oldest, poll_all, wait };
+
+  explicit delayed_frees(const region_map& regions) noexcept : regions_(regions) {}
+
+  std::function<void(const bound_block&)> listener;
+
+  /// The caller is one of the lane's users, and does not hold its lock.
+  void finish(bound_lane& own, effort how) const {
+    std::list<delayed_free> taken;
+    std::unique_lock lock(own.lock);
+    taken.splice(taken.end(), own.delayed);
+    // Outside a pool, nothing that a capture has queued can meet the block's next owner.
+    const bool captures_count = own.is_held;
+    lock.unlock();
+    if (taken.empty()) return;
+    const scope_guard put_back([&] {
+      const std::lock_guard held(own.lock);
+      own.delayed.splice(own.delayed.begin(), taken);
+    });
+    for (auto at = taken.begin(); at != taken.end();) {
+      if (!(at->in_capture && captures_count) && has_finished(at->work, how)) {
+        give_back(own, *at);
+        at = taken.erase(at);
+      } else if (how == poll_oldest) {
+        break;
+      } else {
+        ++at;
+      }
+    }
+  }
+
+ private:
+  static bool has_finished(const prior_work& work, effort how) {
+    if (how != wait) {
+      const auto ready = [](const fence& each) { return each->ready(); };
+      return work.unfenced.empty() && std::all_of(work.fences.begin(), work.fences.end(), ready);
+    }
+    for (const driver::context& each : work.unfenced) each.wait_for_all_work();
+    for (const fence& each : work.fences) each->synchronize();
+    return true;
+  }
+
+  void give_back(bound_lane& own, const delayed_free& freed) const {
+    if (listener) listener(freed.block);  // before anyone can allocate the address again
+    const std::lock_guard lock(own.lock);
+    own.put({freed.block.begin, freed.size}, regions_);
+    own.delayed_bytes -= freed.size;
+    --own.users;
+  }
+
+  const region_map& regions_;
+};
+
+}  // namespace holdfast::detail

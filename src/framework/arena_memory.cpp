@@ -1,0 +1,160 @@
+#include "arena_memory.hpp"
+
+#include <algorithm>
+#include <iterator>
+#include <new>
+#include <optional>
+#include <stdexcept>
+
+#include <holdfast/adaptor/trace_file.hpp>
+
+#include "page_sharing.hpp"
+
+namespace holdfast::framework {
+
+using c_api::legacy_if_null;
+
+arena_memory::arena_memory(holdfast_resource& resource)
+    : resource_(resource), arena_(resource.arena()), is_traced_(resource.traces_bound_blocks()) {
+  arena_.bound().on_delay_ended([this](const detail::bound_block& freed) {
+    if (listener* const one = listener_) one->completed(block_of(freed));
+  });
+}
+
+void* arena_memory::reuse(holdfast_stream stream, std::size_t bytes, pool_id pool) {
+  void* const begin = arena_.bound().reuse(legacy_if_null(stream), bytes, pool);
+  if (is_traced_ && begin != nullptr) [[unlikely]] {
+    trace_allocation("alloc", begin, bytes, legacy_if_null(stream));
+  }
+  return begin;
+}
+
+free_result arena_memory::free(void* begin, block& freed) noexcept {
+  if (is_traced_) [[unlikely]] {
+    trace_free(begin);
+  }
+  detail::bound_block found;
+  const detail::bound_free result = arena_.bound().deallocate(begin, found);
+  freed = block_of(found);
+  if (result == detail::bound_free::unknown) return free_result::unknown;
+  return result == detail::bound_free::complete ? free_result::complete : free_result::delayed;
+}
+
+void* arena_memory::allocate(holdfast_stream stream, std::size_t bytes, pool_id pool) {
+  const stream_ref named = legacy_if_null(stream);
+  try {
+    void* const begin = arena_.bound().allocate(named, bytes, pool);
+    if (is_traced_) trace_allocation("alloc", begin, bytes, named);
+    return begin;
+  } catch (const std::bad_alloc&) {
+    if (is_traced_) trace_allocation("fail", nullptr, bytes, named);
+    throw;
+  }
+}
+
+block arena_memory::find(const void* begin) const noexcept {
+  return block_of(arena_.bound().find(begin));
+}
+
+void arena_memory::record_stream(void* begin, holdfast_stream stream, int device) {
+  // A default stream means that of the current context, which may be another device's, or none.
+  if (driver::current_context() != nullptr && current_device() == device) {
+    return bound().record_stream(legacy_if_null(stream), begin);
+  }
+  const driver::device owner(device);
+  const auto active = owner.activate();
+  bound().record_stream(legacy_if_null(stream), begin);
+}
+
+void arena_memory::end_stream(holdfast_stream stream) {
+  bound().end_stream(legacy_if_null(stream));
+}
+
+void arena_memory::close_pool(pool_id pool) {
+  if (!driver::forked()) bound().close_pool(pool);  // a child may well destroy its parent's graphs
+}
+
+void arena_memory::end_capture(pool_id pool) { bound().end_capture(pool); }
+
+std::size_t arena_memory::pool_bytes(pool_id pool) { return bound().pool_bytes(pool); }
+
+std::vector<block> arena_memory::live_blocks(pool_id pool) {
+  std::vector<block> found;
+  for (const detail::bound_block& each : bound().list_live()) {
+    if (each.pool == pool) found.push_back(block_of(each));
+  }
+  return found;
+}
+
+bool arena_memory::restore(const block& earlier) {
+  const stream_ref named = legacy_if_null(earlier.stream);
+  const bool restored = bound().restore(
+      {reinterpret_cast<detail::address>(earlier.begin), earlier.bytes, named.get(), earlier.pool});
+  if (restored && is_traced_) {
+    resource_.trace({"alloc", named.get(), 0, earlier.begin, earlier.bytes, placement::wide_unit});
+  }
+  return restored;
+}
+
+void arena_memory::trim() { resource_.trim(0); }
+std::size_t arena_memory::limit() const { return arena_.limit(); }
+void arena_memory::set_limit(std::size_t bytes) { arena_.set_limit(bytes); }
+holdfast_statistics arena_memory::stats() { return c_api::to_c(resource_.stats()); }
+void arena_memory::reset_peaks() { resource_.reset_peaks(); }
+std::size_t arena_memory::shortages() const { return arena_.bound().shortages(); }
+void arena_memory::grant_access(int peer) { resource_.grant_access(peer); }
+
+std::size_t arena_memory::largest_block() {
+  std::size_t largest = std::min(arena_.memory().room(), arena_.device().free_memory());
+  bound().for_each_lane([&](const detail::bound_lane& each) {
+    if (each.is_held) return;
+    for (const detail::range part : each.list_free()) largest = std::max(largest, part.size);
+  });
+  return std::max(largest, arena_.largest_free_block());
+}
+
+void arena_memory::listen(listener& one) {
+  listener_ = &one;
+  arena_.memory().listen([&one](detail::range extent, placement::zone where, bool is_new) {
+    (one.*(is_new ? &listener::reserved : &listener::released))(
+        reinterpret_cast<void*>(extent.begin), extent.size, where == placement::zone::small);
+  });
+}
+
+shared_block arena_memory::share(const void* begin) {
+  const block found = find(begin);
+  if (found.begin == nullptr) throw std::invalid_argument("holdfast: no tensor begins there");
+  if (resource_.kind() != memory_kind::device || resource_.is_pool()) {
+    throw std::invalid_argument(
+        "holdfast: only a device arena's memory can be sent to another process");
+  }
+  const auto active = arena_.device().activate();
+  const auto at = reinterpret_cast<detail::address>(begin);
+  const detail::range whole = arena_.memory().extents_around({at, found.bytes});
+  const auto offset = static_cast<std::ptrdiff_t>(at - whole.begin);
+  if (arena_.memory().maps_pages()) return {share_pages(resource_.device(), whole), offset};
+  CUipcMemHandle handle{};
+  driver::api().ipc_handle(&handle, whole.begin);
+  return {{std::begin(handle.reserved), std::end(handle.reserved)}, offset};
+}
+
+void arena_memory::trace_allocation(const char* op, const void* begin, std::size_t bytes,
+                                    stream_ref stream) {
+  driver::capture now;
+  const bool captures = driver::is_capturing(driver::api(), stream.get(), now);
+  resource_.trace({op, stream.get(), captures ? now.id : 0, begin, bytes, placement::wide_unit});
+}
+
+// See Note [Order of rows]. The stream may be gone, so the row names no capture.
+void arena_memory::trace_free(const void* begin) noexcept {
+  const detail::bound_block found = arena_.bound().find(begin);
+  if (found.begin == 0) return;
+  resource_.trace({"free", found.stream, 0, begin, found.bytes, placement::wide_unit});
+}
+
+detail::bound_blocks& arena_memory::bound() const {
+  driver::refuse_if_forked();
+  return arena_.bound();
+}
+
+}  // namespace holdfast::framework

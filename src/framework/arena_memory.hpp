@@ -1,0 +1,63 @@
+// A device's default resource, as the frameworks see it.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <vector>
+
+#include <holdfast/arena/arena_state.hpp>
+
+#include "c_api/resource.hpp"
+#include "memory.hpp"
+
+namespace holdfast::framework {
+
+class arena_memory final : public device_memory {
+ public:
+  explicit arena_memory(holdfast_resource& resource);
+
+  void* reuse(holdfast_stream stream, std::size_t bytes, pool_id pool) override;
+  void* allocate(holdfast_stream stream, std::size_t bytes, pool_id pool) override;
+  free_result free(void* begin, block& freed) noexcept override;
+  block find(const void* begin) const noexcept override;
+
+  void record_stream(void* begin, holdfast_stream stream, int device) override;
+  void end_stream(holdfast_stream stream) override;
+
+  void close_pool(pool_id pool) override;
+  void end_capture(pool_id pool) override;
+  std::size_t pool_bytes(pool_id pool) override;
+  std::vector<block> live_blocks(pool_id pool) override;
+  bool restore(const block& earlier) override;
+
+  void trim() override;
+  std::size_t limit() const override;
+  void set_limit(std::size_t bytes) override;
+  holdfast_statistics stats() override;
+  void reset_peaks() override;
+  std::size_t shortages() const override;
+  std::size_t largest_block() override;
+  std::vector<piece> pieces() override;
+  void listen(listener& one) override;
+
+  void grant_access(int peer) override;
+  shared_block share(const void* begin) override;
+
+ private:
+  void trace_allocation(const char* op, const void* begin, std::size_t bytes, stream_ref stream);
+  void trace_free(const void* begin) noexcept;
+  /// The bound blocks, for a call that takes locks.
+  detail::bound_blocks& bound() const;
+
+  holdfast_resource& resource_;
+  detail::arena_state& arena_;
+  const bool is_traced_;
+  std::atomic<listener*> listener_{nullptr};
+};
+
+inline block block_of(const detail::bound_block& bound) noexcept {
+  return {reinterpret_cast<void*>(bound.begin), bound.bytes,
+          bound.stream != CU_STREAM_LEGACY ? bound.stream : nullptr, bound.pool};
+}
+
+}  // namespace holdfast::framework
