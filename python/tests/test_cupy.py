@@ -228,8 +228,9 @@ def a_new_stream_does_not_overtake_a_destroyed_one(cupy):
 def short_lived_streams_stay_bounded(cupy):
     holdfast.default().reset_peaks()
     for _ in range(300):
-        with cupy.cuda.Stream(non_blocking=True):
+        with cupy.cuda.Stream(non_blocking=True) as stream:
             filled(cupy, 1, 16 * MIB)
+            stream.synchronize()
     assert holdfast.cupy.stats().peak_reserved_bytes <= 128 * MIB
 
 

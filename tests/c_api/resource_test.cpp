@@ -131,7 +131,7 @@ TEST_F(CApi, ABadFreeReachesTheHandler) {
     int local = 0;
     holdfast_deallocate(create().get(), nullptr, &local, 4);
     holdfast_deallocate_sync(nullptr, &local, 4);
-    EXPECT_NE(heard.find("do not name a block"), std::string::npos);
+    EXPECT_NE(heard.find("foreign pointer"), std::string::npos);
     EXPECT_NE(heard.find("null resource"), std::string::npos);
   });
 }
@@ -149,6 +149,31 @@ TEST_F(CApi, AGrantLetsAnotherDeviceIn) {
   });
   EXPECT_TRUE(holds(block, mib, 5));
   holdfast_deallocate(resource.get(), nullptr, block, mib);
+}
+
+using CApiUpkeep = fixture;
+
+TEST_F(CApiUpkeep, AnArenaFreesByAddressAndItsLimitAndPeaksChange) {
+  const owned_resource arena = create(HOLDFAST_DEVICE, HOLDFAST_ARENA, 8 * mib);
+  succeed(holdfast_set_limit(arena.get(), 0));
+  size_t limit = 1;
+  succeed(holdfast_limit(arena.get(), &limit));
+  EXPECT_EQ(limit, 0U);
+  holdfast_free(arena.get(), nullptr, allocate(arena.get(), nullptr, 16 * mib));
+  succeed(holdfast_set_limit(arena.get(), 4 * mib));
+  succeed(holdfast_reset_peaks(arena.get()));
+  EXPECT_EQ(stats_of(arena.get()).peak_used_bytes, 0U);
+  EXPECT_LE(stats_of(arena.get()).peak_reserved_bytes, 4 * mib);
+}
+
+TEST_F(CApiUpkeep, APoolRefusesWhatOnlyAnArenaCanDo) {
+  const owned_resource pool = create(HOLDFAST_DEVICE, HOLDFAST_POOL);
+  EXPECT_EQ(holdfast_set_limit(pool.get(), mib), HOLDFAST_INVALID_ARGUMENT);
+  void* const block = allocate(pool.get(), nullptr, mib);
+  holdfast_free(pool.get(), nullptr, block);
+  EXPECT_EQ(take_diagnostics(), std::vector<std::string>{"holdfast: a pool's free needs the size"});
+  holdfast_deallocate(pool.get(), nullptr, block, mib);
+  EXPECT_EQ(stats_of(pool.get()).used_bytes, 0U);
 }
 
 }  // namespace

@@ -33,8 +33,7 @@ class bound_lane_table {
     return {pool, reinterpret_cast<std::uintptr_t>(handle)};
   }
 
-  bound_lane_table(const region_map& regions, limbo& waiting, usage& used,
-                   driver::context primary) noexcept
+  bound_lane_table(const region_map& regions, limbo& waiting, usage& used, driver::context primary)
       : regions_(regions), limbo_(waiting), usage_(used), primary_(primary) {}
 
   /// A lane that may be the eager stream's. Check its `stream` under its lock.
