@@ -163,6 +163,7 @@ class device_allocator {
     framework::device_memory& from = memory();
     block.begin = from.reuse(stream, bytes, block.pool);
     if (block.begin == nullptr) {
+      bind_context(stream);
       // This is how tensors come back that other processes have finished with.
       for (const std::string& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
         c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
@@ -177,6 +178,13 @@ class device_allocator {
     }
     count_allocated(block);
     return block.begin;
+  }
+
+  // Programs rely on cudaMalloc giving a context to a thread that has none. This call does the
+  // same, leaves any other context in place, and is legal in a capture.
+  static void bind_context(cudaStream_t stream) {
+    cudaStreamCaptureStatus ignored{};
+    C10_CUDA_IGNORE_ERROR(cudaStreamIsCapturing(stream, &ignored));
   }
 
   // Each of the two allocators makes the other give memory back before it fails.
