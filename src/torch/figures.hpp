@@ -56,11 +56,11 @@ class figures final : public framework::listener {
         break;
       case TraceEntry::SEGMENT_ALLOC:
       case TraceEntry::SEGMENT_MAP:
-        count_memory(size, is_small_segment(size), &Stat::increase);
+        count_native_segment(entry, &Stat::increase);
         break;
       case TraceEntry::SEGMENT_FREE:
       case TraceEntry::SEGMENT_UNMAP:
-        count_memory(size, is_small_segment(size), &Stat::decrease);
+        count_native_segment(entry, &Stat::decrease);
         break;
       case TraceEntry::SNAPSHOT:
       case TraceEntry::OOM:
@@ -119,11 +119,27 @@ class figures final : public framework::listener {
 
   void count_memory(std::size_t size, bool is_small, void (Stat::*change)(std::size_t)) noexcept {
     const std::lock_guard lock(mutex_);
+    change_both(rest_.reserved_bytes, size, is_small, change);
+    ++(change == &Stat::increase ? rest_.num_device_alloc : rest_.num_device_free);
+  }
+
+  void count_native_segment(const TraceEntry& entry, void (Stat::*change)(std::size_t)) {
+    const bool is_small = is_small_segment(entry.size_);
+    count_memory(entry.size_, is_small, change);
+#if HOLDFAST_TORCH_SINCE(13)
+    if (number_of(entry.mempool_) == framework::no_pool) return;
+    const std::lock_guard lock(mutex_);
+    change_both(rest_.reserved_bytes_by_private_pools[entry.mempool_], entry.size_, is_small,
+                change);
+#endif
+  }
+
+  static void change_both(c10::CachingAllocator::StatArray& stats, std::size_t size, bool is_small,
+                          void (Stat::*change)(std::size_t)) noexcept {
     for (const auto kind :
          {StatType::AGGREGATE, is_small ? StatType::SMALL_POOL : StatType::LARGE_POOL}) {
-      (rest_.reserved_bytes[static_cast<std::size_t>(kind)].*change)(size);
+      (stats[static_cast<std::size_t>(kind)].*change)(size);
     }
-    ++(change == &Stat::increase ? rest_.num_device_alloc : rest_.num_device_free);
   }
 
   void for_each_stat(void (Stat::*reset)()) {
