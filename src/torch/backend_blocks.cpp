@@ -78,14 +78,15 @@ backend::backend(framework::library& library, caching::CUDAAllocator& native)
 void backend::init(int device_count) {
   if (!devices_.empty()) return;
   native_.init(device_count);
-  for (DeviceIndex device = 0; device < device_count; ++device) {
+  const auto count = static_cast<DeviceIndex>(device_count);
+  for (DeviceIndex device = 0; device < count; ++device) {
     devices_.push_back(std::make_unique<device_allocator>(device, library_, native_));
   }
   if (came_late_) {
     for (const SegmentInfo& each : native_.snapshot({0, 0}, false).segments) {
       on(each.device).counts.adopt_native(each);
     }
-    for (DeviceIndex device = 0; device < device_count; ++device) {
+    for (DeviceIndex device = 0; device < count; ++device) {
       const double fraction = native_.getMemoryFraction(device);
       if (fraction < 1) on(device).set_fraction(fraction);
     }

@@ -34,7 +34,8 @@ void backend::tell_native_of_route(DeviceIndex device, int change) {
     native_.beginAllocateToPool(device, empty_pool, [](cudaStream_t) { return false; });
     native_.releasePool(device, empty_pool);
   }
-  if ((count->second += change) == 0) native_.endAllocateToPool(device, empty_pool);
+  count->second += change;
+  if (count->second == 0) native_.endAllocateToPool(device, empty_pool);
 }
 
 void backend::createOrIncrefPool(DeviceIndex device, MempoolId_t pool,

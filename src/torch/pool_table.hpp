@@ -33,10 +33,9 @@ class pool_table {
   /// The latest route that takes the stream wins.
   pool_choice choose(cudaStream_t stream) {
     const std::lock_guard lock(mutex_);
-    for (auto at = routes_.rbegin(); at != routes_.rend(); ++at) {
-      if (at->takes(stream)) return at->pool;
-    }
-    return {};
+    const auto found = std::find_if(routes_.rbegin(), routes_.rend(),
+                                    [&](const route& each) { return each.takes(stream); });
+    return found != routes_.rend() ? found->pool : pool_choice{};
   }
 
   /// Whether the pool is open, and the arena's.
