@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from goals import goal_rows
-from results import PEER_PREFIXES, Result, Results, collect, figures, read_json, show
+from results import PEER_PREFIXES, Result, Results, collect, figures, read_json, show, show_time
 
 ARENAS = ("device_arena", "pinned_arena", "managed_arena")
 UNTIMED = ("trace_footprint/", "trace_limit/")
@@ -35,7 +35,7 @@ def cell(workload: str, result: Result | None) -> str:
         return f"{values['reserved']:.3f} ({values['taken']:.3f})"
     if workload.startswith("trace_limit/"):
         return f"{values['reserved']:.3f}" if "reserved" in values else "completes"
-    text = show(values["ns"])
+    text = show_time(result)
     if "launch_alone_ns" in values:
         return f"{text} ({values['ns'] / values['launch_alone_ns']:.2f}x)"
     if "h2d_gb_per_s" in values:
@@ -72,7 +72,8 @@ def markdown(results: Results, gpu: str) -> str:
     parts = [
         "## All contenders",
         (
-            f"GPU: {gpu}. Times are the fastest repetition's median. "
+            f"GPU: {gpu}. Figures are medians over the repetitions. After a time, ~ gives its "
+            "spread: the slowest repetition less the fastest, over the median. "
             "Footprint and limit rows give peak reserved over peak "
             "live bytes. In brackets: the same by `cuMemGetInfo` (footprint), the ratio to a "
             "launch alone (launch), the interquartile range (graphs)."

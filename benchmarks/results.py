@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,10 @@ COUNTERS = ("spread", "reserved", "taken", "launch_alone_ns", "h2d_gb_per_s", "a
 
 @dataclass(frozen=True)
 class Result:
-    """One contender on one workload: its time as "ns" and its counters, or why it failed."""
+    """One contender on one workload: its time as "ns" and its counters, or why it failed.
+
+    With several repetitions, "range" is the slowest less the fastest, as a share of the median.
+    """
 
     values: dict[str, float] = field(default_factory=dict)
     error: str | None = None
@@ -39,12 +43,18 @@ def nanoseconds(run: dict[str, Any]) -> float:
 
 
 def combine(runs: Sequence[dict[str, Any]]) -> Result:
-    """Take the fastest repetition, as a neighbour only adds time. One failure fails them all."""
+    """Take each figure's median over the repetitions. One failure fails them all."""
     for run in runs:
         if run.get("error_occurred"):
             return Result(error=run["error_message"])
-    best = min(runs, key=nanoseconds)
-    return Result({"ns": nanoseconds(best), **{key: best[key] for key in COUNTERS if key in best}})
+    times = [nanoseconds(run) for run in runs]
+    values = {"ns": statistics.median(times)}
+    if len(times) > 1:
+        values["range"] = (max(times) - min(times)) / values["ns"]
+    for key in COUNTERS:
+        if key in runs[0]:
+            values[key] = statistics.median(run[key] for run in runs)
+    return Result(values)
 
 
 def collect(runs: Iterable[dict[str, Any]]) -> Results:
@@ -66,6 +76,11 @@ def figures(results: Results, workload: str, key: str = "ns") -> dict[str, float
 
 def family(results: Results, name: str) -> list[str]:
     return [workload for workload in results if workload.startswith(f"{name}/")]
+
+
+def show_time(result: Result) -> str:
+    spread = f" ~{result.values['range']:.0%}" if "range" in result.values else ""
+    return show(result.values["ns"]) + spread
 
 
 def show(value: float, key: str = "ns") -> str:
