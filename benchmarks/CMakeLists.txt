@@ -45,4 +45,6 @@ foreach(packed IN LISTS packed_traces)
                      COMMAND ${unpack} "${packed}" > "${trace_dir}/${name}" VERBATIM)
   target_sources(holdfast-benchmarks PRIVATE "${trace_dir}/${name}")
 endforeach()
-set_property(SOURCE main.cpp APPEND PROPERTY COMPILE_DEFINITIONS BENCH_TRACE_DIR="${trace_dir}")
+# The program finds the traces beside itself, so no generator may put it in a further folder.
+set_target_properties(holdfast-benchmarks PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY $<1:${CMAKE_CURRENT_BINARY_DIR}>)

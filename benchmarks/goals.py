@@ -96,6 +96,19 @@ def speed_goals(results: Results) -> Iterator[Goal]:
         yield from against(results, workload, "device_arena", 1, rivals="torch_expandable")
 
 
+def backend_goals(results: Results) -> Iterator[Goal]:
+    """The PyTorch backend beside the better of PyTorch's two variants, called in the same way."""
+    for size in ("4KiB", "64MiB"):
+        for workload, bound in ((f"pair/{size}", 4), (f"pair/{size}_16threads", 30)):
+            times = figures(results, workload)
+            for suffix, calls in (("", "raw calls"), ("_dataptr", "DataPtr")):
+                if (ours := f"backend{suffix}") in results.get(workload, {}):
+                    names = (f"torch{suffix}", f"torch_expandable{suffix}")
+                    rivals = {name: times[name] for name in names if name in times}
+                    label = f"{workload}, PyTorch backend, {calls}"
+                    yield Goal(label, times.get(ours), rivals, bound, speed_up=True)
+
+
 def overhead_goals(results: Results) -> Iterator[Goal]:
     """Goals that compare the arena with itself, or with no allocator."""
     if million := results.get("churn/1000000", {}).get("device_arena"):
@@ -168,5 +181,12 @@ def limit_rows(results: Results) -> Iterator[list[str]]:
 
 
 def goal_rows(results: Results) -> list[list[str]]:
-    kinds = (speed_goals, overhead_goals, interface_goals, graph_goals, footprint_goals)
+    kinds = (
+        speed_goals,
+        backend_goals,
+        overhead_goals,
+        interface_goals,
+        graph_goals,
+        footprint_goals,
+    )
     return [goal.row() for kind in kinds for goal in kind(results)] + list(limit_rows(results))

@@ -24,10 +24,10 @@ void print_help() {
   std::cout << "          [--trace=<a further trace: CSV with the columns op,id,bytes>]...\n";
 }
 
-/// The project's traces, then those named among the arguments that Google Benchmark left.
+/// The traces beside the program, then those named among the arguments that Google Benchmark left.
 std::vector<bench::trace> read_traces(const std::vector<std::string_view>& arguments) {
-  std::vector<std::filesystem::path> files(std::filesystem::directory_iterator(BENCH_TRACE_DIR),
-                                           {});
+  const auto folder = std::filesystem::canonical("/proc/self/exe").parent_path() / "traces";
+  std::vector<std::filesystem::path> files(std::filesystem::directory_iterator(folder), {});
   std::ranges::sort(files);
   for (const std::string_view argument : arguments) {
     if (!argument.starts_with(trace_flag)) {

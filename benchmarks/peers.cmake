@@ -33,6 +33,22 @@ holdfast_find_library(c10 torch c10/core/AllocatorConfig.h)
 holdfast_find_library(c10_cuda torch c10/cuda/CUDACachingAllocator.h)
 holdfast_add_peer(torch INCLUDES ${c10_cuda_include} LIBRARIES ${c10_cuda_library} ${c10_library})
 
+# The backend is compiled as the Python package does it: as one file, with -O2.
+if(TARGET holdfast-benchmarks-torch AND HOLDFAST_BUILD_C_API)
+  file(GLOB backend_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/torch/backend_*.cpp)
+  list(APPEND backend_sources contenders/torch_backend.cpp)
+  set(target holdfast-benchmarks-backend)
+  add_library(${target} OBJECT ${backend_sources})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON POSITION_INDEPENDENT_CODE ON)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O2>)
+  target_include_directories(${target} PRIVATE . ${PROJECT_SOURCE_DIR}/src)
+  target_include_directories(${target} SYSTEM PRIVATE ${c10_cuda_include})
+  target_link_libraries(${target} PRIVATE holdfast::holdfast)
+  holdfast_warnings(${target})
+  target_compile_definitions(holdfast-benchmarks-torch PRIVATE BENCH_WITH_TORCH_BACKEND)
+  target_link_libraries(holdfast-benchmarks PRIVATE ${target})
+endif()
+
 # librmm finds its logger only if the program has loaded it. The peers' other undefined symbols
 # are the loader's business.
 target_link_options(holdfast-benchmarks PRIVATE LINKER:--no-as-needed,--allow-shlib-undefined)

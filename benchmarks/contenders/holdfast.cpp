@@ -30,6 +30,32 @@ class adaptor {
   Resource resource_;
 };
 
+class arena_by_address {
+ public:
+  explicit arena_by_address(sizing) {}
+
+  void* allocate(CUstream stream, std::size_t bytes) { return arena_.allocate(stream, bytes); }
+  void deallocate(CUstream stream, void* pointer, std::size_t /*bytes*/) {
+    arena_.deallocate(stream, pointer);
+  }
+
+ private:
+  holdfast::device_arena arena_;
+};
+
+class arena_aligned_512 {
+ public:
+  explicit arena_aligned_512(sizing) {}
+
+  void* allocate(CUstream stream, std::size_t bytes) { return arena_.allocate(stream, bytes, 512); }
+  void deallocate(CUstream stream, void* pointer, std::size_t bytes) {
+    arena_.deallocate(stream, pointer, bytes, 512);
+  }
+
+ private:
+  holdfast::device_arena arena_;
+};
+
 class arena_buffers {
  public:
   explicit arena_buffers(sizing) {}
@@ -47,6 +73,8 @@ class arena_buffers {
 void add_holdfast(suite& all) {
   add_device_workloads<adaptor<holdfast::device_arena>>(all, "device_arena");
   add_million_block_churn<adaptor<holdfast::device_arena>>(all, "device_arena");
+  add_main_workloads<arena_by_address>(all, "arena_by_address");
+  add_main_workloads<arena_aligned_512>(all, "arena_aligned_512");
   add_device_workloads<adaptor<holdfast::device_pool>>(all, "device_pool");
 
   add_buffer_workloads<arena_buffers>(all, "device_arena");

@@ -22,10 +22,26 @@ void add_small_pairs(suite& all, const std::string& name) {
   all.add("pair/4KiB_16threads", name, [] { return pair<A>(room_for(0), small_block, 16); });
 }
 
+/// The workloads that also tell the ways of calling one allocator apart.
 template <allocator A>
-void add_traces(suite& all, const std::string& name) {
+void add_main_workloads(suite& all, const std::string& name) {
+  constexpr std::size_t large = 64 * mib;
+  add_small_pairs<A>(all, name);
+  all.add("pair/64MiB", name, [] { return pair<A>(room_for(large), large, 1); });
+  all.add("pair/64MiB_16threads", name, [] { return pair<A>(room_for(16 * large), large, 16); });
+
+  all.add("churn/1000", name, [] { return churn<A>({1'000, 16 * mib}); });
+  all.add("churn/1000_16threads", name, [] { return churn<A>({1'000, mib, 16}); });
+  all.add("churn/100000", name, [] { return churn<A>({100'000, 64 * kib}); });
+
   for (const trace& each : all.traces()) {
     all.add("trace_warm/" + each.name, name, [&each] { return warm_replay<A>(each); });
+  }
+}
+
+template <allocator A>
+void add_traces_from_empty(suite& all, const std::string& name) {
+  for (const trace& each : all.traces()) {
     if constexpr (grows<A>) {
       all.add("trace_cold/" + each.name, name, [&each] { return cold_replay<A>(each); });
       all.add("trace_footprint/" + each.name, name, [&each] { return footprint<A>(each); });
@@ -36,13 +52,12 @@ void add_traces(suite& all, const std::string& name) {
 
 template <allocator A>
 void add_device_workloads(suite& all, const std::string& name) {
-  add_small_pairs<A>(all, name);
+  add_main_workloads<A>(all, name);
   const auto add_pair = [&](const std::string& label, std::size_t bytes) {
     all.add("pair/" + label, name, [bytes] { return pair<A>(room_for(bytes), bytes, 1); });
   };
   add_pair("256B", 256);
   add_pair("1MiB", mib);
-  add_pair("64MiB", 64 * mib);
   add_pair("1GiB", gib);
   all.add("pair/4KiB_8streams", name, [] { return pair_over_streams<A>(small_block); });
   if constexpr (has_sync_calls<A>) {
@@ -54,11 +69,7 @@ void add_device_workloads(suite& all, const std::string& name) {
   all.add("launch/4threads", name, [] { return pair_around_launch<A>(small_block, 4); });
   all.add("launch/16threads", name, [] { return pair_around_launch<A>(small_block, 16); });
 
-  all.add("churn/1000", name, [] { return churn<A>({1'000, 16 * mib}); });
-  all.add("churn/1000_16threads", name, [] { return churn<A>({1'000, mib, 16}); });
-  all.add("churn/100000", name, [] { return churn<A>({100'000, 64 * kib}); });
-
-  add_traces<A>(all, name);
+  add_traces_from_empty<A>(all, name);
 }
 
 /// Only for contenders that can allocate and free a million blocks in a second or so.
