@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include <holdfast/arena/segment_backing.hpp>
+#include <holdfast/pages/segment_backing.hpp>
 
 #include "resource.hpp"
 

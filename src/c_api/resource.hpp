@@ -9,10 +9,10 @@
 
 #include <holdfast/core/resource.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 class arena_state;
 struct trace_row;
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail
 
 struct holdfast_resource {
   virtual ~holdfast_resource() = default;

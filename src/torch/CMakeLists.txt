@@ -3,5 +3,6 @@ install(DIRECTORY . DESTINATION holdfast/backend/torch FILES_MATCHING PATTERN "*
 install(FILES ../framework/memory.hpp DESTINATION holdfast/backend/framework)
 install(FILES ${PROJECT_SOURCE_DIR}/include/holdfast/holdfast.h
         DESTINATION holdfast/backend/holdfast)
-install(FILES ${PROJECT_SOURCE_DIR}/include/holdfast/arena/spin_lock.hpp
-        DESTINATION holdfast/backend/holdfast/arena)
+install(FILES ${PROJECT_SOURCE_DIR}/include/holdfast/platform/spin_lock.hpp
+              ${PROJECT_SOURCE_DIR}/include/holdfast/platform/version.hpp
+        DESTINATION holdfast/backend/holdfast/platform)

@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <mutex>
 
-#include <holdfast/arena/spin_lock.hpp>
+#include <holdfast/platform/spin_lock.hpp>
 
 #include "release.hpp"
 

@@ -8,7 +8,7 @@
 #include <holdfast/core/out_of_memory.hpp>
 #include <holdfast/core/stream_ref.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 class graph;
 }
 

@@ -12,7 +12,7 @@
 #include <holdfast/adaptor/label.hpp>
 #include <holdfast/driver/api.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Methods return what is wrong, or nothing, so that the caller can report it under no lock.
 /// A template only so that files which use no adaptor do not pay to compile it.
@@ -95,4 +95,4 @@ class audit {
   records live_, freed_, freed_long_ago_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

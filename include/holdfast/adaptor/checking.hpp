@@ -9,7 +9,7 @@
 #include <holdfast/adaptor/forwarding.hpp>
 #include <holdfast/adaptor/label.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 /// Refuses double frees, foreign pointers and wrong sizes. Reports leaks as its last copy dies.
 template <resource R>
@@ -66,4 +66,4 @@ class checking : public detail::intercepting<checking<R>, R> {
 template <resource R>
 checking(R) -> checking<R>;
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -7,7 +7,7 @@
 
 #include <holdfast/core/resource.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// An adaptor has each optional member exactly if its upstream has it.
 template <resource R>
@@ -133,4 +133,4 @@ class intercepting : public forwarding<R> {
   }
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

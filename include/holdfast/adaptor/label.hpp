@@ -9,7 +9,9 @@
 #include <string_view>
 #include <utility>
 
-namespace holdfast {
+#include <holdfast/platform/version.hpp>
+
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 namespace detail {
 
@@ -53,4 +55,4 @@ inline std::string label_or(std::source_location caller) {
 }
 
 }  // namespace detail
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

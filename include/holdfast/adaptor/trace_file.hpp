@@ -18,7 +18,7 @@
 
 #include <holdfast/adaptor/label.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 struct trace_row {
   const char* op = "";
@@ -99,4 +99,4 @@ class trace_file {
   std::unique_ptr<std::FILE, closer> file_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

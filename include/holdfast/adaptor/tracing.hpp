@@ -14,7 +14,7 @@
 #include <holdfast/adaptor/trace_file.hpp>
 #include <holdfast/driver/capture.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 /// Note [Order of rows]
 /// An allocation's row is written after the upstream call and a free's row before it. No other
@@ -103,4 +103,4 @@ class tracing : public detail::intercepting<tracing<R>, R> {
   std::shared_ptr<detail::trace_file<tracing>> file_;
 };
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -7,7 +7,7 @@
 #include <holdfast/arena/arena_state.hpp>
 #include <holdfast/resource/resource_handle.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 template <memory_kind Kind>
 class basic_arena : public detail::resource_handle<detail::arena_state, Kind> {
@@ -66,4 +66,4 @@ using managed_arena = basic_arena<memory_kind::managed>;
 
 static_assert(resource<device_arena> && host_accessible_resource<pinned_arena>);
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -8,16 +8,16 @@
 #include <mutex>
 #include <vector>
 
-#include <holdfast/arena/bound_blocks.hpp>
-#include <holdfast/arena/choose_backing.hpp>
+#include <holdfast/arena/bound/bound_blocks.hpp>
 #include <holdfast/arena/host_batches.hpp>
 #include <holdfast/arena/lanes.hpp>
 #include <holdfast/arena/snapshot.hpp>
 #include <holdfast/arena/supply.hpp>
+#include <holdfast/pages/choose_backing.hpp>
 #include <holdfast/placement/painter.hpp>
 #include <holdfast/resource/resource_state.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class arena_state final : public resource_state {
  public:
@@ -34,7 +34,7 @@ class arena_state final : public resource_state {
       block = own->cache.take(size, step);
       if (block == nowhere) block = refill(*own, stream, {size, step});
       if (block != nowhere) {
-        own->drift.allocated(size);
+        own->unreported.allocated(size);
         if (live_.try_open({block, size}, bytes, wide)) return pointer_to(block);
       }
     }
@@ -52,7 +52,7 @@ class arena_state final : public resource_state {
       if (watcher_ == nullptr && free_in_capture(stream, block)) return;
     } else if (driver::is_eager(cuda_, stream.get(), id)) [[likely]] {
       if (const locked_lane own = lanes_.find(id)) [[likely]] {
-        if (own->cache.put(block)) return own->drift.freed(block.size);
+        if (own->cache.put(block)) return own->unreported.freed(block.size);
         if (try_overflow(*own, stream, block)) return;
       }
     }
@@ -83,10 +83,10 @@ class arena_state final : public resource_state {
               const std::function<backing_maker>& make_backing = choose_backing)
       : resource_state(kind, options, block_watcher()),
         plain_sizes_(watcher_ == nullptr ? capacity_ : 0),
-        usage_(limbo_),
+        usage_(pending_),
         backing_(make_backing(kind, device_, heap_, std::min(options.limit, capacity_), watcher_,
                               options)),
-        lanes_(heap_, limbo_, usage_, device_.primary(), kind == memory_kind::device,
+        lanes_(heap_, pending_, usage_, device_.primary(), kind == memory_kind::device,
                backing_->limit()),
         supply_(device_, heap_, lanes_, *backing_, options.initial_size != 0) {
     if (options.initial_size == 0) return;
@@ -158,12 +158,12 @@ class arena_state final : public resource_state {
   statistics stats() override {
     statistics now{.graph_bytes = ledger_.graph_bytes()};
     lanes_.for_each([&](lane& each) {
-      usage_.report(each.drift);
+      usage_.report(each.unreported);
       now.cached_bytes += each.cache.bytes();
       now.pending_bytes += each.open->ranges.bytes() + each.sealed->ranges.bytes();
     });
     bound_.add_to(now);
-    now.pending_bytes += limbo_.bytes();
+    now.pending_bytes += pending_.bytes();
     now.used_bytes = usage_.used();
     now.peak_used_bytes = std::max(usage_.peak(), now.used_bytes);
     now.reserved_bytes = backing_->reserved();
@@ -197,7 +197,7 @@ class arena_state final : public resource_state {
         picture.paint(range{freed.block.begin, freed.size}, unless_held(range_state::pending));
       }
     });
-    picture.paint(limbo_.list(), range_state::pending);
+    picture.paint(pending_.list(), range_state::pending);
     picture.paint(ledger_.list_kept(), range_state::held_by_graph);
     picture.paint(heap_.list(), range_state::free);
     std::vector<snapshot_entry> entries;
@@ -250,20 +250,20 @@ class arena_state final : public resource_state {
 
   void collect_finished() override {
     collect({}, 64);
-    lanes_.sweep_all();
+    lanes_.collect_all();
   }
 
   /// What a stream may leave unmerged, or unreported.
-  std::size_t slack() const noexcept {
+  std::size_t most_unmerged() const noexcept {
     return std::max<std::size_t>(1 << 20, backing_->reserved() / 128);
   }
 
   [[gnu::noinline]] address refill(lane& own, stream_ref stream, placement::request wanted) try {
     // Blocks in the outbox cannot merge, so too many of them would spread the arena.
-    if (own.cache.outbox_bytes() > slack() && !batches_.is_filling(own, wanted.size)) {
+    if (own.cache.unmerged_bytes() > most_unmerged() && !batches_.is_filling(own, wanted.size)) {
       lanes_.flush(own, stream, false);
     }
-    if (own.drift.exceeds(slack())) usage_.report(own.drift);
+    if (own.unreported.exceeds(most_unmerged())) usage_.report(own.unreported);
     ++own.refills;
     address block = lanes_.refill(own, wanted);
     if (block == nowhere && kind_ != memory_kind::device) block = recycle(own, stream, wanted);
@@ -278,11 +278,11 @@ class arena_state final : public resource_state {
 
   /// Takes back the stream's own pinned or managed blocks: first those that are fenced already.
   address recycle(lane& own, stream_ref stream, const placement::request& wanted) {
-    lanes_.sweep(own);
+    lanes_.collect(own);
     const address block = lanes_.refill(own, wanted);
     if (block != nowhere || batches_.needs_room(own, wanted.size)) return block;
     lanes_.flush(own, stream, false);
-    lanes_.sweep(own);
+    lanes_.collect(own);
     return lanes_.refill(own, wanted);
   }
 
@@ -292,8 +292,8 @@ class arena_state final : public resource_state {
 
   void overflow(lane& own, stream_ref stream, range block) {
     lanes_.overflow(own, stream, block);
-    own.drift.freed(block.size);
-    if (own.drift.exceeds(slack())) usage_.report(own.drift);
+    own.unreported.freed(block.size);
+    if (own.unreported.exceeds(most_unmerged())) usage_.report(own.unreported);
   }
 
   void free_on(stream_ref stream, range block) override {
@@ -311,7 +311,8 @@ class arena_state final : public resource_state {
     const driver::stream_id id = lane::id_of(stream);
     const address block = find_block(stream, wanted);
     if (block == nowhere) return nowhere;
-    if (const locked_lane own = stream ? lanes_.find(id) : locked_lane()) usage_.report(own->drift);
+    if (const locked_lane own = stream ? lanes_.find(id) : locked_lane())
+      usage_.report(own->unreported);
     usage_.allocated(wanted.size);
     return block;
   }
@@ -335,13 +336,13 @@ class arena_state final : public resource_state {
     collect(stream, 64);
     // A device stream can use its own ranges as they are.
     const bool ordered = stream && kind_ == memory_kind::device;
-    lanes_.sweep_all(lane::id_of(ordered ? stream : std::nullopt));
+    lanes_.collect_all(lane::id_of(ordered ? stream : std::nullopt));
     if (const address block = supply_.search(stream, wanted); block != nowhere) return block;
     if (const address block = supply_.grow(stream, wanted); block != nowhere) return block;
 
     if (const locked_lane own = lanes_.claim(stream)) lanes_.flush_all(*own, *stream);
     collect(stream, ordered ? 64 : unlimited);  // an ordered stream can adopt the rest as it is
-    lanes_.sweep_all();
+    lanes_.collect_all();
     if (const address block = supply_.rearrange(stream, wanted, false); block != nowhere) {
       return block;
     }
@@ -350,7 +351,7 @@ class arena_state final : public resource_state {
     lanes_.retire_all_pending();
     if (ordered) {
       const auto adopt = [&](range part) { lanes_.adopt(*lanes_.claim(stream), *stream, part); };
-      while (limbo_.hand_next_to(*stream, adopt)) {
+      while (pending_.hand_next_to(*stream, adopt)) {
         const address block = supply_.search_both_zones(stream, wanted);
         if (block != nowhere) return block;
       }
@@ -423,7 +424,7 @@ class arena_state final : public resource_state {
   supply supply_;
   const host_batches batches_{kind_ != memory_kind::device, lanes_, *backing_, usage_, supply_};
   bound_blocks bound_{
-      {*this, ledger_, limbo_, blocks_, live_, heap_, usage_, supply_, watcher_, capacity_}};
+      {*this, ledger_, pending_, blocks_, live_, heap_, usage_, supply_, watcher_, capacity_}};
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -4,10 +4,10 @@
 #include <mutex>
 #include <vector>
 
-#include <holdfast/arena/region_map.hpp>
+#include <holdfast/pages/region_map.hpp>
 #include <holdfast/placement/free_space.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Note [Arena locks]
 /// In the order in which they may be taken: the last step's, the backing's, a lane table's, a
@@ -36,4 +36,4 @@ struct heap {
   }
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -6,7 +6,7 @@
 
 #include <holdfast/arena/supply.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Note [Host batches]
 /// A pinned or managed block comes back only through an event, which costs as much as several
@@ -21,11 +21,11 @@ struct host_batches {
 
   bool is_filling(const lane& own, std::size_t size) const noexcept {
     return enabled && own.refills > refills_to_earn_batches &&
-           own.cache.outbox_bytes() + size <= batch_bytes(size);
+           own.cache.unmerged_bytes() + size <= batch_bytes(size);
   }
 
   bool needs_room(const lane& own, std::size_t size) const noexcept {
-    if (!is_filling(own, size) || own.cache.outbox_bytes() == 0) return false;
+    if (!is_filling(own, size) || own.cache.unmerged_bytes() == 0) return false;
     const std::size_t spare =
         std::min(2 * batch_bytes(size) * std::max<std::size_t>(streams.count(), 2), most_spare);
     return memory.room() > spare &&
@@ -40,4 +40,4 @@ struct host_batches {
   }
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -6,14 +6,14 @@
 #include <memory>
 #include <utility>
 
-#include <holdfast/arena/spin_lock.hpp>
 #include <holdfast/arena/stream_cache.hpp>
 #include <holdfast/arena/usage.hpp>
 #include <holdfast/core/event.hpp>
 #include <holdfast/driver/capture.hpp>
 #include <holdfast/placement/free_ranges.hpp>
+#include <holdfast/platform/spin_lock.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Ranges that a stream has freed, and the event that was recorded after the last of them.
 struct generation {
@@ -40,7 +40,7 @@ struct alignas(64) lane {
   spin_lock lock;
   bool touched = false;
   driver::stream_id stream = no_stream;
-  usage_drift drift;
+  unreported_usage unreported;
   stream_cache cache;
   std::unique_ptr<generation> open = std::make_unique<generation>();
   std::unique_ptr<generation> sealed = std::make_unique<generation>();
@@ -69,4 +69,4 @@ class locked_lane {
   lane* lane_ = nullptr;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

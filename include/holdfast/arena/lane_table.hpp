@@ -10,7 +10,7 @@
 
 #include <holdfast/arena/lane.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// A fixed number of lanes, so that any number of streams leaves the bookkeeping bounded. A lane
 /// passes from stream to stream and lives as long as the table.
@@ -93,4 +93,4 @@ class lane_table {
   std::atomic<std::size_t> count_{0};
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

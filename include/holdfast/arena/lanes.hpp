@@ -8,21 +8,21 @@
 #include <utility>
 #include <vector>
 
-#include <holdfast/arena/allowance.hpp>
+#include <holdfast/arena/cache_allowance.hpp>
 #include <holdfast/arena/heap.hpp>
 #include <holdfast/arena/lane_table.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// A function that is given a lane needs it locked. One that is also given a stream needs the
 /// lane's own, not capturing.
 class lanes {
  public:
-  lanes(heap& shared, limbo& waiting, usage& used, driver::context primary, bool reuses_frees,
-        std::size_t limit)
+  lanes(heap& shared, pending_frees& pending, usage& used, driver::context primary,
+        bool reuses_frees, std::size_t limit)
       : table_(reuses_frees),
         heap_(shared),
-        limbo_(waiting),
+        pending_(pending),
         usage_(used),
         primary_(primary),
         reuses_frees_(reuses_frees),
@@ -82,19 +82,19 @@ class lanes {
     if (allowed && own.cache.put(block)) return;
     // Bins that fill the whole budget with other sizes would send every free this way.
     const bool crowded = !allowed && block.size <= placement::largest_small_block &&
-                         own.cache.bytes() > 2 * own.cache.outbox_bytes();
+                         own.cache.bytes() > 2 * own.cache.unmerged_bytes();
     flush(own, stream, crowded, {&block, 1});
-    allowance_.lower(own.cache.budget, own.cache.bytes());
+    allowance_.lower(own.cache.allowance, own.cache.bytes());
   }
 
   /// Fences the outbox, perhaps the bins, and `blocks` with one event, and merges them.
   void flush(lane& own, stream_ref stream, bool bins_too, std::span<const range> blocks = {}) {
-    if (blocks.empty() && (bins_too ? own.cache.bytes() : own.cache.outbox_bytes()) == 0) return;
+    if (blocks.empty() && (bins_too ? own.cache.bytes() : own.cache.unmerged_bytes()) == 0) return;
     record(own, stream);
     const auto give = [&](std::span<const range> freed) {
       own.open->ranges.give(freed, heap_.regions);
     };
-    own.cache.empty_outbox(give);
+    own.cache.empty_unmerged(give);
     if (bins_too) own.cache.empty_bins(give);
     give(blocks);
   }
@@ -102,7 +102,7 @@ class lanes {
   /// Leaves the stream holding nothing unfenced, and no budget.
   void flush_all(lane& own, stream_ref stream) {
     flush(own, stream, true);
-    allowance_.lower(own.cache.budget, 0);
+    allowance_.lower(own.cache.allowance, 0);
   }
 
   /// Gives the stream a range from limbo that it has been ordered behind.
@@ -114,7 +114,7 @@ class lanes {
 
   /// Frees for everyone what the lane's completed events cover. Does not wait.
   void sweep(lane& any) {
-    usage_.report(any.drift);
+    usage_.report(any.unreported);
     if (!free_if_complete(*any.sealed)) return;
     if (free_if_complete(*any.open)) {
       any.has_pending.store(false, std::memory_order_relaxed);
@@ -123,12 +123,12 @@ class lanes {
     }
   }
 
-  void sweep_all(driver::stream_id except = lane::no_stream) {
+  void collect_all(driver::stream_id except = lane::no_stream) {
     table_.for_each([&](lane& each) {
       if (!each.has_pending.load(std::memory_order_relaxed)) return;
       const locked_lane locked(each);
       if (each.stream == except) return;
-      allowance_.lower(each.cache.budget, each.cache.bytes());
+      allowance_.lower(each.cache.allowance, each.cache.bytes());
       sweep(each);
     });
   }
@@ -142,7 +142,7 @@ class lanes {
   void recover_unfenced() {
     for_each([&](lane& each) { retire_cache(each); });
     const std::size_t stranded = allowance_.stranded();
-    limbo_.wait_for_unfenced();
+    pending_.wait_for_unfenced();
     allowance_.recover(stranded);
   }
 
@@ -172,7 +172,7 @@ class lanes {
   // Only the arena's own context is covered by its device-wide wait.
   bool make_room(lane& own, std::size_t bytes) noexcept {
     return ++own.traffic > traffic_to_earn_a_budget && own.context == primary_ &&
-           allowance_.raise(own.cache.budget, own.cache.bytes() + bytes);
+           allowance_.raise(own.cache.allowance, own.cache.bytes() + bytes);
   }
 
   static void record(lane& own, stream_ref stream) {
@@ -192,10 +192,10 @@ class lanes {
   void retire_pending(lane& any) {
     for (generation* each : {any.sealed.get(), any.open.get()}) {
       if (each->ranges.bytes() == 0) continue;
-      limbo::queue batch = limbo::prepare(each->ranges.list());
+      pending_frees::queue batch = pending_frees::prepare(each->ranges.list());
       batch.front().work.fences.reserve(1);
       batch.front().work.fences.push_back(std::move(each->after));
-      send_to_limbo(any, std::move(batch), each->ranges.bytes());
+      send_to_pending(any, std::move(batch), each->ranges.bytes());
       each->ranges.clear();
     }
     any.has_pending.store(false, std::memory_order_relaxed);
@@ -204,30 +204,30 @@ class lanes {
   void retire_cache(lane& any) {
     const std::size_t bytes = any.cache.bytes();
     if (bytes != 0) {
-      limbo::queue batch = limbo::prepare({});
+      pending_frees::queue batch = pending_frees::prepare({});
       any.cache.list(batch.front().ranges);
       batch.front().work.unfenced.push_back(primary_);
       const auto discard = [](std::span<const range>) {};
-      any.cache.empty_outbox(discard);
+      any.cache.empty_unmerged(discard);
       any.cache.empty_bins(discard);
-      send_to_limbo(any, std::move(batch), bytes);
+      send_to_pending(any, std::move(batch), bytes);
     }
-    allowance_.strand(any.cache.budget, bytes);
+    allowance_.strand(any.cache.allowance, bytes);
   }
 
-  void send_to_limbo(lane& from, limbo::queue batch, std::size_t bytes) noexcept {
-    usage_.report(from.drift);
-    limbo_.add(std::move(batch));
+  void send_to_pending(lane& from, pending_frees::queue batch, std::size_t bytes) noexcept {
+    usage_.report(from.unreported);
+    pending_.add(std::move(batch));
     usage_.allocated(bytes);
   }
 
   lane_table table_;
   heap& heap_;
-  limbo& limbo_;
+  pending_frees& pending_;
   usage& usage_;
   const driver::context primary_;
   const bool reuses_frees_;
   alignas(64) allowance allowance_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

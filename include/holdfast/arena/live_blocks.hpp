@@ -7,13 +7,13 @@
 #include <stdexcept>
 #include <string>
 
-#include <holdfast/arena/region_map.hpp>
 #include <holdfast/arena/size_class.hpp>
 #include <holdfast/core/resource.hpp>
 #include <holdfast/driver/api.hpp>
+#include <holdfast/pages/region_map.hpp>
 #include <holdfast/placement/block_table.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Thread-safe. Of two frees of one block, even at the same moment, only one is accepted.
 class live_blocks {
@@ -133,4 +133,4 @@ class live_blocks {
   const std::size_t margin_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -5,7 +5,7 @@
 
 #include <holdfast/placement/range.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Small sizes are rounded: to 256 bytes up to 4 KiB, then to one of eight steps a doubling.
 struct size_class {
@@ -35,4 +35,4 @@ struct size_class {
 };
 static_assert(size_class::of(placement::largest_small_block) == size_class::count - 1);
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

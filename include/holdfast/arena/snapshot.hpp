@@ -4,7 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace holdfast {
+#include <holdfast/platform/version.hpp>
+
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 enum class range_state { in_use, cached, pending, held_by_graph, free, unmapped };
 
@@ -15,4 +17,4 @@ struct snapshot_entry {
   range_state state = range_state::free;
 };
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -11,7 +11,7 @@
 
 #include <holdfast/arena/size_class.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Bins hold small blocks that the stream may take at once. The outbox holds blocks on their way to
 /// a merge. With `reuses_frees` off, for memory that the CPU touches, a freed block only ever
@@ -24,14 +24,14 @@ class stream_cache {
   std::size_t budget;  // on `bytes`; see `allowance`
 
   std::size_t bytes() const noexcept { return bytes_; }
-  std::size_t outbox_bytes() const noexcept { return outbox_bytes_; }
+  std::size_t unmerged_bytes() const noexcept { return unmerged_bytes_; }
 
   /// `size` is rounded. Gives `nowhere` on a miss, and if the block that is next in line is not
   /// aligned. The caller's free then puts one in front of it that is.
   address take(std::size_t size, std::size_t alignment = placement::unit) noexcept {
     address block = placement::nowhere;
     if (size > placement::largest_small_block) {
-      block = take_from_outbox(size, alignment);
+      block = take_unmerged(size, alignment);
     } else if (const unsigned index = size_class::of(size);
                counts_[index] != 0 && is_aligned(bins_[index][counts_[index] - 1], alignment)) {
       block = bins_[index][--counts_[index]];
@@ -44,11 +44,11 @@ class stream_cache {
   [[gnu::always_inline]] bool put(range block) noexcept {
     if (bytes_ + block.size > budget) return false;
     if (reuses_frees_ && block.size <= placement::largest_small_block) return stock(block);
-    if (outbox_count_ == outbox_.size()) return false;
-    earlier_[outbox_count_] =
-        std::exchange(latest_of(block.size), static_cast<std::uint8_t>(outbox_count_));
-    outbox_[outbox_count_++] = block;
-    outbox_bytes_ += block.size;
+    if (unmerged_count_ == unmerged_.size()) return false;
+    earlier_[unmerged_count_] =
+        std::exchange(latest_of(block.size), static_cast<std::uint8_t>(unmerged_count_));
+    unmerged_[unmerged_count_++] = block;
+    unmerged_bytes_ += block.size;
     bytes_ += block.size;
     return true;
   }
@@ -77,18 +77,18 @@ class stream_cache {
     if (size > placement::largest_small_block) return;
     const unsigned index = size_class::of(size);
     if (counts_[index] != bin_depth) return;
-    while (counts_[index] > bin_depth / 2 && outbox_count_ < outbox_.size()) {
-      outbox_[outbox_count_++] = {bins_[index][--counts_[index]], size};
-      outbox_bytes_ += size;
+    while (counts_[index] > bin_depth / 2 && unmerged_count_ < unmerged_.size()) {
+      unmerged_[unmerged_count_++] = {bins_[index][--counts_[index]], size};
+      unmerged_bytes_ += size;
     }
   }
 
   /// Passes spans of blocks to `sink`. A span that it throws on stays here.
   template <class Sink>
-  void empty_outbox(const Sink& sink) {
-    sink(std::span<const range>(outbox_.data(), outbox_count_));
-    bytes_ -= outbox_bytes_;
-    outbox_bytes_ = outbox_count_ = 0;
+  void empty_unmerged(const Sink& sink) {
+    sink(std::span<const range>(unmerged_.data(), unmerged_count_));
+    bytes_ -= unmerged_bytes_;
+    unmerged_bytes_ = unmerged_count_ = 0;
   }
 
   template <class Sink>
@@ -106,7 +106,7 @@ class stream_cache {
   }
 
   void list(std::vector<range>& out) const {
-    out.insert(out.end(), outbox_.data(), outbox_.data() + outbox_count_);
+    out.insert(out.end(), unmerged_.data(), unmerged_.data() + unmerged_count_);
     for (unsigned index = 0; index < size_class::count; ++index) {
       for (unsigned i = 0; i < counts_[index]; ++i) {
         out.push_back({bins_[index][i], size_class::size(index)});
@@ -123,19 +123,19 @@ class stream_cache {
     return (block & (alignment - 1) & ~(placement::unit - 1)) == 0;
   }
 
-  address take_from_outbox(std::size_t size, std::size_t alignment) noexcept {
+  address take_unmerged(std::size_t size, std::size_t alignment) noexcept {
     std::uint8_t& latest = latest_of(size);
     const std::uint8_t at = latest;
-    if (outbox_[at].size != size || at >= outbox_count_ || !reuses_frees_)
+    if (unmerged_[at].size != size || at >= unmerged_count_ || !reuses_frees_)
       return placement::nowhere;
-    const address block = outbox_[at].begin;
+    const address block = unmerged_[at].begin;
     if (!is_aligned(block, alignment)) return placement::nowhere;
     latest = earlier_[at];
-    outbox_bytes_ -= size;
-    if (at != --outbox_count_) {
-      outbox_[at] = outbox_[outbox_count_];
-      earlier_[at] = earlier_[outbox_count_];
-      latest_of(outbox_[at].size) = at;
+    unmerged_bytes_ -= size;
+    if (at != --unmerged_count_) {
+      unmerged_[at] = unmerged_[unmerged_count_];
+      earlier_[at] = earlier_[unmerged_count_];
+      latest_of(unmerged_[at].size) = at;
     }
     return block;
   }
@@ -143,15 +143,15 @@ class stream_cache {
   const bool reuses_frees_;
   std::size_t bytes_ = 0;
 
-  std::size_t outbox_bytes_ = 0;
-  std::size_t outbox_count_ = 0;
+  std::size_t unmerged_bytes_ = 0;
+  std::size_t unmerged_count_ = 0;
   std::array<std::uint8_t, size_class::count> counts_{};
   std::array<std::uint8_t, size_class::count> refills_{};
-  std::array<range, 128> outbox_{};
+  std::array<range, 128> unmerged_{};
   // Where in the outbox to look for a size, and where to look after that. Only hints.
   std::array<std::uint8_t, 64> latest_{};
   std::array<std::uint8_t, 128> earlier_{};
   std::array<std::array<address, bin_depth>, size_class::count> bins_{};
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

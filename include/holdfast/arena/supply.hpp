@@ -5,12 +5,12 @@
 #include <mutex>
 #include <type_traits>
 
-#include <holdfast/arena/backing.hpp>
-#include <holdfast/arena/bound_lane.hpp>
+#include <holdfast/arena/bound/bound_lane.hpp>
 #include <holdfast/arena/lanes.hpp>
 #include <holdfast/core/resource.hpp>
+#include <holdfast/pages/backing.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Each function takes the locks that it needs. One that finds no room gives `nowhere`.
 class supply {
@@ -184,4 +184,4 @@ class supply {
   const bool preallocated_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

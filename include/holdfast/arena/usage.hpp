@@ -5,12 +5,12 @@
 #include <atomic>
 #include <cstddef>
 
-#include <holdfast/graph/limbo.hpp>
+#include <holdfast/pending/pending_frees.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// What one stream has allocated and freed since it last reported.
-struct usage_drift {
+struct unreported_usage {
   std::ptrdiff_t net = 0;
   std::ptrdiff_t highest = 0;
 
@@ -28,11 +28,11 @@ struct usage_drift {
 /// Whatever enters or leaves limbo counts as allocated or freed then, and is subtracted here.
 class alignas(64) usage {
  public:
-  explicit usage(const limbo& waiting) noexcept : limbo_(waiting) {}
+  explicit usage(const pending_frees& pending) noexcept : pending_(pending) {}
 
-  void report(usage_drift& drift) noexcept {
+  void report(unreported_usage& drift) noexcept {
     const std::ptrdiff_t before = total_.fetch_add(drift.net, std::memory_order_relaxed);
-    const std::size_t reached = less_limbo(before + drift.highest);
+    const std::size_t reached = less_pending(before + drift.highest);
     std::size_t known = peak();
     while (reached > known &&
            !peak_.compare_exchange_weak(known, reached, std::memory_order_relaxed)) {
@@ -41,7 +41,7 @@ class alignas(64) usage {
   }
 
   void allocated(std::size_t bytes) noexcept {
-    usage_drift once;
+    unreported_usage once;
     once.allocated(bytes);
     report(once);
   }
@@ -50,19 +50,19 @@ class alignas(64) usage {
     total_.fetch_sub(static_cast<std::ptrdiff_t>(bytes), std::memory_order_relaxed);
   }
 
-  std::size_t used() const noexcept { return less_limbo(total_.load(std::memory_order_relaxed)); }
+  std::size_t used() const noexcept { return less_pending(total_.load(std::memory_order_relaxed)); }
   std::size_t peak() const noexcept { return peak_.load(std::memory_order_relaxed); }
   void reset_peak() noexcept { peak_ = used(); }
 
  private:
-  std::size_t less_limbo(std::ptrdiff_t bytes) const noexcept {
-    bytes -= static_cast<std::ptrdiff_t>(limbo_.bytes());
+  std::size_t less_pending(std::ptrdiff_t bytes) const noexcept {
+    bytes -= static_cast<std::ptrdiff_t>(pending_.bytes());
     return bytes > 0 ? static_cast<std::size_t>(bytes) : 0;
   }
 
-  const limbo& limbo_;
+  const pending_frees& pending_;
   std::atomic<std::ptrdiff_t> total_{0};
   std::atomic<std::size_t> peak_{0};
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

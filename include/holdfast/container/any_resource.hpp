@@ -13,7 +13,7 @@
 #include <holdfast/core/resource.hpp>
 #include <holdfast/driver/error.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 class graph;
 
@@ -236,4 +236,4 @@ using any_managed_resource = any_resource<memory_kind::managed>;
 
 static_assert(resource<any_device_resource> && host_accessible_resource<any_pinned_resource>);
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

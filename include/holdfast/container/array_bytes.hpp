@@ -4,7 +4,7 @@
 
 #include <holdfast/core/resource.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 template <class T>
 inline constexpr std::size_t array_alignment = alignof(T) > default_alignment ? alignof(T)
@@ -17,4 +17,4 @@ std::size_t array_bytes(std::size_t count) {
   return count * sizeof(T);
 }
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

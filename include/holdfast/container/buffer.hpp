@@ -13,7 +13,7 @@
 #include <holdfast/container/kept_stream.hpp>
 #include <holdfast/container/stream_work.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 /// An owned, uninitialised array. Its allocation, its free and every operation are queued on its
 /// stream, which must outlive it. It keeps its resource alive.
@@ -207,4 +207,4 @@ using pinned_buffer = buffer<T, memory_kind::pinned>;
 template <class T>
 using managed_buffer = buffer<T, memory_kind::managed>;
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -6,7 +6,7 @@
 #include <holdfast/core/stream_ref.hpp>
 #include <holdfast/driver/device.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// A default stream's handle means another stream in every context, so this remembers the context:
 /// the current one, or with none the resource's.
@@ -59,4 +59,4 @@ class kept_stream {
   CUcontext context_ = nullptr;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -9,7 +9,7 @@
 #include <holdfast/core/event.hpp>
 #include <holdfast/driver/capture.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 template <class Word>
 Word word_at(std::span<const std::byte> pattern, std::size_t offset) noexcept {
@@ -84,4 +84,4 @@ inline void queue_wait(const kept_stream& earlier, const kept_stream& later) {
   later.with([&] { point->precede(later.get()); });
 }
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -13,7 +13,7 @@
 
 #include <holdfast/driver/api.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class background {
  public:
@@ -53,4 +53,4 @@ class background {
   static inline std::atomic<bool> exiting_{false};
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -6,7 +6,7 @@
 #include <holdfast/core/stream_ref.hpp>
 #include <holdfast/driver/owned.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 /// An owned event without timing. Querying or waiting for it does not harm a capture elsewhere.
 class event {
@@ -51,4 +51,4 @@ inline fence fence_on(stream_ref eager_stream) {
 }
 
 }  // namespace detail
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -9,7 +9,7 @@
 #include <holdfast/driver/capture.hpp>
 #include <holdfast/driver/device.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 /// Whether the CPU may touch managed memory while kernels run. False on WSL and most Jetsons.
 inline bool has_concurrent_managed_access(int device = current_device()) {
@@ -52,4 +52,4 @@ inline void advise(const driver::device& device, const void* block, std::size_t 
 }
 
 }  // namespace detail
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -4,7 +4,9 @@
 #include <atomic>
 #include <cstddef>
 
-namespace holdfast::detail {
+#include <holdfast/platform/version.hpp>
+
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class observer {
  public:
@@ -41,4 +43,4 @@ class activity {
   observer* observer_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -11,7 +11,7 @@
 
 #include <holdfast/core/resource.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 /// Where managed memory should live.
 struct location {
@@ -76,4 +76,4 @@ void check_shared_options(memory_kind kind, const Options& options) {
 }
 
 }  // namespace detail
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -8,7 +8,7 @@
 
 #include <holdfast/core/statistics.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 struct shortage {
   int device = 0;
@@ -47,4 +47,4 @@ class [[gnu::visibility("default")]] out_of_memory : public std::bad_alloc {
   std::runtime_error message_;  // a string that copies without throwing
 };
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -7,7 +7,7 @@
 #include <holdfast/core/out_of_memory.hpp>
 #include <holdfast/core/stream_ref.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 inline constexpr std::size_t default_alignment = 256;
 inline constexpr std::size_t max_alignment = std::size_t{2} << 20;
@@ -35,4 +35,4 @@ concept resource = requires { R::kind; } && std::copyable<R> && std::equality_co
 template <class R>
 concept host_accessible_resource = resource<R> && (R::kind != memory_kind::device);
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -3,7 +3,9 @@
 #include <cstddef>
 #include <limits>
 
-namespace holdfast {
+#include <holdfast/platform/version.hpp>
+
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 inline constexpr std::size_t unlimited = std::numeric_limits<std::size_t>::max();
 
@@ -19,4 +21,4 @@ struct statistics {
   std::size_t graph_bytes = 0;    // the part of `used_bytes` that is freed, but kept for graphs
 };
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

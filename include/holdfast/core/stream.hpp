@@ -5,7 +5,7 @@
 #include <holdfast/core/event.hpp>
 #include <holdfast/driver/capture.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 /// An owned non-blocking stream. Work that is queued when it dies still runs.
 class stream {
@@ -30,4 +30,4 @@ class stream {
       handle_;
 };
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

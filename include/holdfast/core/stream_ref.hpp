@@ -6,7 +6,9 @@
 #include <cstddef>
 #include <optional>
 
-namespace holdfast {
+#include <holdfast/platform/version.hpp>
+
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 namespace detail {
 
@@ -56,4 +58,4 @@ using maybe_stream = std::optional<stream_ref>;
 
 }  // namespace detail
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

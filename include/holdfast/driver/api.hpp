@@ -131,7 +131,7 @@
   X(executable_destroy, "cuGraphExecDestroy", CUgraphExec)
 // clang-format on
 
-namespace holdfast::driver {
+namespace holdfast::inline HOLDFAST_RELEASE::driver {
 
 [[noreturn, gnu::cold]] inline void fail(const char* operation, CUresult code, int device = -1);
 inline void report(const char* operation, CUresult code) noexcept;
@@ -270,6 +270,6 @@ inline void report(const char* operation, CUresult code) noexcept {
   guarded([&] { fail(operation, code); });
 }
 
-}  // namespace holdfast::driver
+}  // namespace holdfast::inline HOLDFAST_RELEASE::driver
 
 #undef HOLDFAST_DRIVER_ENTRIES

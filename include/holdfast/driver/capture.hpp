@@ -6,7 +6,7 @@
 
 #include <holdfast/driver/api.hpp>
 
-namespace holdfast::driver {
+namespace holdfast::inline HOLDFAST_RELEASE::driver {
 
 enum class stream_state {
   eager,        // work runs as it is queued
@@ -76,4 +76,4 @@ inline void require_eager(CUstream stream, const char* operation) {
               std::string(operation) + " is not possible on a stream that is part of a capture");
 }
 
-}  // namespace holdfast::driver
+}  // namespace holdfast::inline HOLDFAST_RELEASE::driver

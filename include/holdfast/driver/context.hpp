@@ -3,7 +3,7 @@
 
 #include <holdfast/driver/scopes.hpp>
 
-namespace holdfast::driver {
+namespace holdfast::inline HOLDFAST_RELEASE::driver {
 
 /// Names one life of a context. A device reset keeps the handle, but frees all that it owned.
 class context {
@@ -67,4 +67,4 @@ class context {
   unsigned long long id_ = 0;
 };
 
-}  // namespace holdfast::driver
+}  // namespace holdfast::inline HOLDFAST_RELEASE::driver

@@ -8,7 +8,7 @@
 
 #include <holdfast/driver/context.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 inline int device_count() {
   int count = 0;
@@ -117,4 +117,4 @@ class device {
 };
 
 }  // namespace driver
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

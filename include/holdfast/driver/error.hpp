@@ -9,11 +9,13 @@
 #include <string>
 #include <string_view>
 
+#include <holdfast/platform/version.hpp>
+
 #if CUDA_VERSION < 12060
 #error "holdfast needs cuda.h from CUDA 12.6 or later"
 #endif
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 /// A driver call failed, or the toolkit, driver or device lacks something.
 class [[gnu::visibility("default")]] error : public std::runtime_error {
@@ -49,4 +51,4 @@ inline void diagnose(severity level, std::string_view message) noexcept {
   std::fprintf(stderr, "%.*s\n", static_cast<int>(message.size()), message.data());
 }
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

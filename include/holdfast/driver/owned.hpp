@@ -6,7 +6,7 @@
 
 #include <holdfast/driver/device.hpp>
 
-namespace holdfast::driver {
+namespace holdfast::inline HOLDFAST_RELEASE::driver {
 
 /// A handle that dies with its context: made by `Create` with `Flags`, and ended by `Destroy`.
 template <class Handle, auto Create, unsigned Flags, auto Destroy>
@@ -50,4 +50,4 @@ class owned {
   Handle handle_ = nullptr;
 };
 
-}  // namespace holdfast::driver
+}  // namespace holdfast::inline HOLDFAST_RELEASE::driver

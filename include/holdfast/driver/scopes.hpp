@@ -3,7 +3,7 @@
 
 #include <holdfast/driver/api.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 /// While it lives, this thread may make calls that a capture elsewhere would otherwise forbid.
 class relaxed_capture_scope {
@@ -64,4 +64,4 @@ class scope {
 };
 
 }  // namespace driver
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

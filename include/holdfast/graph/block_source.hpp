@@ -3,9 +3,9 @@
 #include <functional>
 #include <memory>
 
-#include <holdfast/graph/limbo.hpp>
+#include <holdfast/pending/pending_frees.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// What the ledger needs from its resource.
 class block_source : public std::enable_shared_from_this<block_source> {
@@ -28,4 +28,4 @@ class block_source : public std::enable_shared_from_this<block_source> {
   virtual void clean_up_after_graphs() = 0;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -14,7 +14,7 @@
 
 #include <holdfast/driver/capture.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 struct chain_step {
   std::uint32_t chain = 0;
@@ -178,4 +178,4 @@ class capture_order {
   std::vector<CUgraphEdgeData> edges_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -11,7 +11,7 @@
 
 #include <holdfast/driver/scopes.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 struct copy_operand {
   CUmemorytype type{};  // a captured copy's operands are CU_MEMORYTYPE_UNIFIED
@@ -183,4 +183,4 @@ inline std::string to_string(const copy_node& node) {
          to_string(copy.destination);
 }
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -9,9 +9,9 @@
 
 #include <holdfast/core/stream.hpp>
 #include <holdfast/graph/copy_node.hpp>
-#include <holdfast/graph/keeper.hpp>
+#include <holdfast/graph/graph_lifetime.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 namespace detail {
 class resource_state;
@@ -215,4 +215,4 @@ class graph {
   std::vector<detail::fence> replaced_launches_;
 };
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

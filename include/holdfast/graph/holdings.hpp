@@ -13,11 +13,11 @@
 #include <utility>
 #include <vector>
 
-#include <holdfast/graph/limbo.hpp>
 #include <holdfast/graph/scratch.hpp>
+#include <holdfast/pending/pending_frees.hpp>
 #include <holdfast/placement/block_table.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// What one graph, or one scratch group, holds of a resource.
 struct account {
@@ -45,7 +45,8 @@ struct birth {
 
 class holdings {
  public:
-  holdings(limbo& waiting, block_table& blocks) noexcept : limbo_(waiting), blocks_(blocks) {}
+  holdings(pending_frees& pending, block_table& blocks) noexcept
+      : pending_(pending), blocks_(blocks) {}
 
   // These two alone may be called beside a change.
   bool lists(address block) const noexcept {
@@ -124,7 +125,7 @@ class holdings {
 
   /// Frees a block behind `work`, and behind whatever else is known to use it.
   void free_after(range block, const prior_work& work) {
-    limbo::queue batch = limbo::prepare({block});
+    pending_frees::queue batch = pending_frees::prepare({block});
     entry& listed = live_entry(block);
     listed.work.add(work);
     mark_freed(listed);
@@ -163,9 +164,9 @@ class holdings {
                   free_point::after_all_of(*listed.born.capture));
       group->blocks.erase(finished.begin);
     } else {  // the group has died meanwhile, and may have left launches to wait for
-      limbo::queue batch = limbo::prepare({finished});
+      pending_frees::queue batch = pending_frees::prepare({finished});
       batch.front().work = std::move(listed.work);
-      limbo_.add(std::move(batch));
+      pending_.add(std::move(batch));
     }
     erase(finished.begin);
     return true;
@@ -178,7 +179,8 @@ class holdings {
     for (auto block = dying.blocks.begin(); block != dying.blocks.end();
          block = dying.blocks.erase(block)) {
       entry& listed = entries_.at(*block);
-      limbo::queue batch = listed.freed ? limbo::prepare({{*block, listed.size}}) : limbo::queue();
+      pending_frees::queue batch =
+          listed.freed ? pending_frees::prepare({{*block, listed.size}}) : pending_frees::queue();
       listed.work.add(dying.launches);
       --listed.holders;
       if (listed.born.group == &dying) listed.born.group = nullptr;
@@ -188,11 +190,12 @@ class holdings {
         erase(*block);
       }
     }
-    limbo::queue batch = limbo::prepare({});
+    pending_frees::queue batch = pending_frees::prepare({});
     for (const scratch& pieces : dying.scratches) pieces.list(batch.front().ranges);
     for (const range piece : batch.front().ranges) graph_bytes_ -= piece.size;
     batch.front().work = std::move(dying.launches);
-    if (!batch.front().ranges.empty() || !batch.front().work.empty()) limbo_.add(std::move(batch));
+    if (!batch.front().ranges.empty() || !batch.front().work.empty())
+      pending_.add(std::move(batch));
   }
 
   void close(const account& emptied) noexcept {
@@ -249,17 +252,17 @@ class holdings {
   }
 
   /// Sends a freed block to limbo if no graph holds it any more, or only its group.
-  void move_on_if_unheld(address block, entry& listed, limbo::queue batch) noexcept {
+  void move_on_if_unheld(address block, entry& listed, pending_frees::queue batch) noexcept {
     const bool for_group = listed.born.group != nullptr;
     if (!listed.freed || listed.in_limbo || listed.holders > (for_group ? 1U : 0U)) return;
     graph_bytes_ -= listed.size;
     batch.front().work = std::exchange(listed.work, {});
     batch.front().must_finish = listed.in_limbo = for_group;
     if (!for_group) erase(block);
-    limbo_.add(std::move(batch));
+    pending_.add(std::move(batch));
   }
 
-  limbo& limbo_;
+  pending_frees& pending_;
   block_table& blocks_;
   std::unordered_map<address, entry, std::hash<address>, std::equal_to<>,
                      spare_node_allocator<std::pair<const address, entry>>>
@@ -269,4 +272,4 @@ class holdings {
   birth last_free_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -16,19 +16,19 @@
 
 #include <holdfast/core/background.hpp>
 #include <holdfast/graph/block_source.hpp>
+#include <holdfast/graph/graph_lifetime.hpp>
 #include <holdfast/graph/holdings.hpp>
-#include <holdfast/graph/keeper.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Note [Ledger lock]
 /// The driver may run a user object's callback under locks of its own, and the callback takes the
 /// ledger's lock. So no driver call is made under that lock, not even an event's destruction.
 class ledger {
  public:
-  ledger(block_source& source, limbo& waiting, block_table& blocks, bool reuses_scratch)
+  ledger(block_source& source, pending_frees& pending, block_table& blocks, bool reuses_scratch)
       : source_(source),
-        limbo_(waiting),
+        pending_(pending),
         reuses_scratch_(reuses_scratch),
         books_(waiting, blocks) {}
 
@@ -253,12 +253,12 @@ class ledger {
     if (dying.ended) driver::guarded([&] { dying.ended(dying.launches.empty()); });
     std::unique_lock lock(mutex_);
     if (dying.ended) --awaited_graphs_;
-    const std::size_t stranded_before = limbo_.unfenced_bytes();
+    const std::size_t stranded_before = pending_.unfenced_bytes();
     const auto let_go = [&] { books_.let_go(dying); };
     if (!driver::guarded(let_go)) driver::guarded(let_go);
     books_.close(dying);
     ++endings_;
-    const std::size_t stranded = limbo_.unfenced_bytes();
+    const std::size_t stranded = pending_.unfenced_bytes();
     stranding_graphs_ =
         (stranded_before == 0 ? 0 : stranding_graphs_) + (stranded > stranded_before ? 1U : 0U);
     const bool overdue =
@@ -283,7 +283,7 @@ class ledger {
   }
 
   block_source& source_;
-  limbo& limbo_;
+  pending_frees& pending_;
   const bool reuses_scratch_;
 
   mutable holdings books_;
@@ -297,4 +297,4 @@ class ledger {
   bool closed_ = false;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -11,7 +11,7 @@
 #include <holdfast/graph/spare_node_allocator.hpp>
 #include <holdfast/placement/range.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Neighbouring pieces stay apart, because a branch may be ordered after only one of them.
 class scratch {
@@ -125,4 +125,4 @@ class scratch {
   address cursor_ = 0;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

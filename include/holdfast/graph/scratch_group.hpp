@@ -4,9 +4,9 @@
 #include <mutex>
 #include <stdexcept>
 
-#include <holdfast/graph/keeper.hpp>
+#include <holdfast/graph/graph_lifetime.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 /// Declares that some graphs never run at the same time, so that they can share device scratch.
 /// A block that is allocated in one of them and outlives its capture may be overwritten when
@@ -41,4 +41,4 @@ class scratch_group {
   std::shared_ptr<state> state_ = std::make_shared<state>();
 };
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -4,7 +4,9 @@
 #include <memory>
 #include <utility>
 
-namespace holdfast::detail {
+#include <holdfast/platform/version.hpp>
+
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Lets a container keep the last node that it erased. A capture moves each temporary in and out
 /// of three containers.
@@ -41,4 +43,4 @@ class spare_node_allocator {
   T* spare_ = nullptr;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

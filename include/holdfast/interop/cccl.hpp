@@ -19,7 +19,7 @@
 
 #include <holdfast/adaptor/forwarding.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 // These ask for `kind` alone: CCCL looks for properties while it decides whether its own wrappers
 // can be copied, so the `resource` concept would depend on itself.
@@ -91,4 +91,4 @@ class cccl_resource : public detail::forwarding<R> {
 template <resource R>
 cccl_resource(R) -> cccl_resource<R>;
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

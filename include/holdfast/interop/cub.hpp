@@ -12,7 +12,7 @@
 #include <cuda/stream>
 #endif
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 /// Runs an algorithm of the two-call form, `algorithm(void* scratch, std::size_t& bytes)`, which
 /// must queue its work on `stream`. Returns CUB's status; a failed allocation throws.
@@ -44,4 +44,4 @@ class cub_env {
 };
 #endif
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -10,7 +10,9 @@
 #include <system_error>
 #include <utility>
 
-namespace holdfast {
+#include <holdfast/platform/version.hpp>
+
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 class file_descriptor {
  public:
@@ -91,4 +93,4 @@ inline file_descriptor receive_descriptor(int socket) {
   return file_descriptor(number);
 }
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -9,7 +9,7 @@
 
 #include <holdfast/driver/api.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// The driver gives every import of a pool the same handle, and maps each of its allocations once:
 /// a second import is refused (pinned) or ends with the first one's free (device). So the users are
@@ -87,4 +87,4 @@ class [[gnu::visibility("default")]] import_table {
   std::map<key, mapping> mappings_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -17,7 +17,7 @@
 #include <holdfast/interop/import_table.hpp>
 #include <holdfast/pool/pool.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 /// Names a block to another process. Plain bytes, which may travel by any means.
 struct exported_block {
@@ -228,4 +228,4 @@ class imported_pool {
 using imported_device_pool = imported_pool<memory_kind::device>;
 using imported_pinned_pool = imported_pool<memory_kind::pinned>;
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

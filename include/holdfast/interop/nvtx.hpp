@@ -16,7 +16,7 @@
 #include <holdfast/core/observer.hpp>
 #include <holdfast/driver/api.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class nvtx_observer final : public observer {
  public:
@@ -119,4 +119,4 @@ class nvtx_observer final : public observer {
   if (installed_observer.load() == nullptr) installed_observer = new nvtx_observer;
 }
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -11,7 +11,7 @@
 #include <holdfast/container/kept_stream.hpp>
 #include <holdfast/interop/quarantine.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 struct pmr_options {
   /// With more than this held back, the next allocation waits for the device and frees it all.
@@ -107,4 +107,4 @@ class host_allocator {
   std::shared_ptr<pmr_resource> shared_;
 };
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

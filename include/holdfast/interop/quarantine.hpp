@@ -9,7 +9,7 @@
 #include <holdfast/container/any_resource.hpp>
 #include <holdfast/driver/device.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Only a wait for the whole device shows that such blocks are unused (Note [Device-wide wait]), so
 /// they are gathered, and one wait pays for many. Thread-safe.
@@ -82,4 +82,4 @@ class quarantine {
   std::vector<block> blocks_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -6,7 +6,7 @@
 
 #include <holdfast/interop/cccl.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 /// While it lives, `source` is RMM's current resource for the device of `source`. RMM's containers
 /// keep their resource alive, so they may outlive the scope.
@@ -26,4 +26,4 @@ class rmm_resource_scope {
   cuda::mr::any_resource<cuda::mr::device_accessible> previous_;
 };
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -11,7 +11,7 @@
 #include <holdfast/container/array_bytes.hpp>
 #include <holdfast/container/kept_stream.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 namespace detail {
 
 template <class R>
@@ -86,4 +86,4 @@ class thrust_allocator {
   detail::kept_stream stream_;
 };
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

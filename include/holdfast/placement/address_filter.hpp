@@ -7,7 +7,7 @@
 
 #include <holdfast/placement/range.hpp>
 
-namespace holdfast::placement {
+namespace holdfast::inline HOLDFAST_RELEASE::placement {
 
 /// Stands in front of a locked set of addresses, so that a hot path can rule one out with no lock
 /// and no write. Change it under that lock.
@@ -35,4 +35,4 @@ class address_filter {
   std::array<std::atomic<std::int32_t>, 4096> counts_{};
 };
 
-}  // namespace holdfast::placement
+}  // namespace holdfast::inline HOLDFAST_RELEASE::placement

@@ -5,7 +5,7 @@
 
 #include <holdfast/placement/range.hpp>
 
-namespace holdfast::placement {
+namespace holdfast::inline HOLDFAST_RELEASE::placement {
 
 /// What the block table knows of one address, in one word.
 class block_record {
@@ -48,4 +48,4 @@ class block_record {
   std::uint64_t word_ = 0;
 };
 
-}  // namespace holdfast::placement
+}  // namespace holdfast::inline HOLDFAST_RELEASE::placement

@@ -9,7 +9,7 @@
 
 #include <holdfast/placement/block_record.hpp>
 
-namespace holdfast::placement {
+namespace holdfast::inline HOLDFAST_RELEASE::placement {
 
 /// Thread-safe. Addresses are cut into cells of 64 KiB. At most one large block begins in a cell,
 /// so it needs one word. A cell in which a small block has begun also has a word for every unit.
@@ -156,9 +156,9 @@ class block_table {
   std::array<std::atomic<chunk*>, 1024> buckets_{};
 };
 
-}  // namespace holdfast::placement
+}  // namespace holdfast::inline HOLDFAST_RELEASE::placement
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 using placement::block_record;
 using placement::block_table;
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

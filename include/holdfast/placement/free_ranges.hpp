@@ -12,7 +12,7 @@
 
 #include <holdfast/placement/size_index.hpp>
 
-namespace holdfast::placement {
+namespace holdfast::inline HOLDFAST_RELEASE::placement {
 
 /// An operation that throws `std::bad_alloc` has changed nothing. `joins(at)` says whether a block
 /// may span the address; it is asked only where two ranges meet.
@@ -308,4 +308,4 @@ class free_ranges {
   std::array<size_index, 2> zones_;
 };
 
-}  // namespace holdfast::placement
+}  // namespace holdfast::inline HOLDFAST_RELEASE::placement

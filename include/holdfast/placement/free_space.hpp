@@ -8,7 +8,7 @@
 
 #include <holdfast/placement/free_ranges.hpp>
 
-namespace holdfast::placement {
+namespace holdfast::inline HOLDFAST_RELEASE::placement {
 
 template <class Joins>
 class free_space {
@@ -108,4 +108,4 @@ class free_space {
   const Joins& joins_;
 };
 
-}  // namespace holdfast::placement
+}  // namespace holdfast::inline HOLDFAST_RELEASE::placement

@@ -7,7 +7,7 @@
 
 #include <holdfast/placement/range.hpp>
 
-namespace holdfast::placement {
+namespace holdfast::inline HOLDFAST_RELEASE::placement {
 
 /// Builds a picture of addresses, in which a later range covers the earlier ones.
 template <class Colour>
@@ -37,4 +37,4 @@ class painter {
   std::map<address, std::optional<Colour>> edges_{{0, std::nullopt}};
 };
 
-}  // namespace holdfast::placement
+}  // namespace holdfast::inline HOLDFAST_RELEASE::placement

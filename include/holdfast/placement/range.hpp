@@ -3,7 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace holdfast::placement {
+#include <holdfast/platform/version.hpp>
+
+namespace holdfast::inline HOLDFAST_RELEASE::placement {
 
 using address = std::uintptr_t;
 
@@ -57,10 +59,10 @@ constexpr address fit(range space, std::size_t size, std::size_t alignment) noex
   return begin + size <= space.end() ? begin : nowhere;
 }
 
-}  // namespace holdfast::placement
+}  // namespace holdfast::inline HOLDFAST_RELEASE::placement
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 using placement::address;
 using placement::nowhere;
 using placement::range;
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -9,7 +9,7 @@
 
 #include <holdfast/placement/range.hpp>
 
-namespace holdfast::placement {
+namespace holdfast::inline HOLDFAST_RELEASE::placement {
 
 using node_id = std::uint32_t;
 inline constexpr node_id no_node = 0;
@@ -78,4 +78,4 @@ class size_index {
   std::array<node_id, no_band> heads_{};
 };
 
-}  // namespace holdfast::placement
+}  // namespace holdfast::inline HOLDFAST_RELEASE::placement

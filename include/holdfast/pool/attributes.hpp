@@ -5,7 +5,9 @@
 
 #include <cstddef>
 
-namespace holdfast::pool_attribute {
+#include <holdfast/platform/version.hpp>
+
+namespace holdfast::inline HOLDFAST_RELEASE::pool_attribute {
 
 enum class access { read, reset, write };
 
@@ -29,4 +31,4 @@ inline constexpr tag<CU_MEMPOOL_ATTR_USED_MEM_CURRENT, std::size_t, cuuint64_t, 
 inline constexpr tag<CU_MEMPOOL_ATTR_USED_MEM_HIGH, std::size_t, cuuint64_t, access::reset>
     used_high{};
 
-}  // namespace holdfast::pool_attribute
+}  // namespace holdfast::inline HOLDFAST_RELEASE::pool_attribute

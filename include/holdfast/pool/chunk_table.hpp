@@ -9,7 +9,7 @@
 
 #include <holdfast/placement/range.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Thread-safe.
 class chunk_table {
@@ -68,4 +68,4 @@ class chunk_table {
   std::atomic<std::size_t> idle_bytes_{0};
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

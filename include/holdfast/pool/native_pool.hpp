@@ -8,7 +8,7 @@
 #include <holdfast/core/managed.hpp>
 #include <holdfast/pool/attributes.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 enum class pool_origin { created, driver_default, driver_current, adopted, borrowed };
 
@@ -143,4 +143,4 @@ class native_pool {
   bool owned_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -7,7 +7,7 @@
 #include <holdfast/pool/pool_state.hpp>
 #include <holdfast/resource/resource_handle.hpp>
 
-namespace holdfast {
+namespace holdfast::inline HOLDFAST_RELEASE {
 
 template <memory_kind Kind>
 class basic_pool : public detail::resource_handle<detail::pool_state, Kind> {
@@ -77,4 +77,4 @@ using managed_pool = basic_pool<memory_kind::managed>;
 
 static_assert(resource<device_pool> && host_accessible_resource<pinned_pool>);
 
-}  // namespace holdfast
+}  // namespace holdfast::inline HOLDFAST_RELEASE

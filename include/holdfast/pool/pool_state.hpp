@@ -12,10 +12,10 @@
 
 #include <holdfast/pool/chunk_table.hpp>
 #include <holdfast/pool/native_pool.hpp>
-#include <holdfast/pool/quota.hpp>
+#include <holdfast/pool/used_limit.hpp>
 #include <holdfast/resource/resource_state.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class pool_state final : public resource_state {
  public:
@@ -61,7 +61,7 @@ class pool_state final : public resource_state {
     if (plain && !driver::is_eager(cuda_, stream.get())) [[unlikely]] {
       const address block = reuse_in_capture(stream, {block_size(bytes)});
       if (block != nowhere) return pointer_to(block);
-    } else if (plain && !limbo_.may_collect()) {
+    } else if (plain && !pending_.may_collect()) {
       const relaxed_capture_scope relaxed;
       CUdeviceptr block = 0;
       if (!cuda_.pool_allocate.raw(&block, block_size(bytes), pool_.handle(), stream.get())) {
@@ -97,7 +97,7 @@ class pool_state final : public resource_state {
     const auto active = device_.activate();
     const std::size_t taken = pool_.get(pool_attribute::used_current);
     const std::size_t reserved = pool_.get(pool_attribute::reserved_current);
-    const std::size_t pending = std::min(taken, limbo_.bytes());
+    const std::size_t pending = std::min(taken, pending_.bytes());
     return {.used_bytes = taken - std::min(taken, pending + chunks_.idle_bytes()),
             .reserved_bytes = reserved,
             .peak_used_bytes = std::max(earlier_peak_.load(), pool_.get(pool_attribute::used_high)),
@@ -154,12 +154,12 @@ class pool_state final : public resource_state {
   }
 
   address try_allocate(maybe_stream stream, const placement::request& wanted) override {
-    if (limbo_.may_collect()) collect(stream, 2);
+    if (pending_.may_collect()) collect(stream, 2);
     address block = nowhere;
     const auto taken = [&] { return (block = take(stream, wanted)) != nowhere; };
     if (taken()) return block;
-    const std::size_t charged = quota_.charged();
-    if (wanted.size > limit_ - (charged - std::min(charged, limbo_.bytes())))
+    const std::size_t charged = used_limit_.charged();
+    if (wanted.size > limit_ - (charged - std::min(charged, pending_.bytes())))
       return take(stream, wanted);
     const std::lock_guard alone(last_step_);
     if (wait_for_limbo(taken)) return block;
@@ -186,11 +186,11 @@ class pool_state final : public resource_state {
   }
 
   address take_on(stream_ref stream, std::size_t size, std::size_t charge) {
-    if (!quota_.charge(charge)) return nowhere;
+    if (!used_limit_.charge(charge)) return nowhere;
     CUdeviceptr begin = 0;
     const CUresult code = cuda_.pool_allocate.raw(&begin, size, pool_.handle(), stream.get());
     if (code == CUDA_SUCCESS) return begin;
-    quota_.refund(charge);
+    used_limit_.refund(charge);
     if (code == CUDA_ERROR_OUT_OF_MEMORY) return nowhere;
     driver::fail(cuda_.pool_allocate.name, code, device_.ordinal());
   }
@@ -208,7 +208,7 @@ class pool_state final : public resource_state {
   void free_on(stream_ref stream, range block) override {
     if (memory_nodes_) forget_node(block.begin);
     chunks_.take_back(block, [&](address whole) { cuda_.pool_free(whole, stream.get()); });
-    quota_.refund(block.size);
+    used_limit_.refund(block.size);
   }
 
   void release(range unused) override {
@@ -329,11 +329,11 @@ class pool_state final : public resource_state {
   native_pool pool_;
   const stream own_stream_;
   const bool memory_nodes_;
-  quota quota_{limit_};
+  used_limit used_limit_{limit_};
   chunk_table chunks_;
   std::atomic<std::size_t> earlier_peak_{0};
   std::mutex nodes_mutex_;
   std::unordered_set<address> node_blocks_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -10,7 +10,7 @@
 
 #include <holdfast/resource/resource_state.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// A cheap, thread-safe handle that is equal to its copies. A move copies, so none is ever empty.
 template <class State, memory_kind Kind>
@@ -166,4 +166,4 @@ class resource_handle {
   std::shared_ptr<State> state_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

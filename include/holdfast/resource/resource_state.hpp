@@ -10,12 +10,12 @@
 #include <stdexcept>
 #include <utility>
 
-#include <holdfast/core/host_memory.hpp>
 #include <holdfast/core/managed.hpp>
 #include <holdfast/graph/graph.hpp>
 #include <holdfast/graph/ledger.hpp>
+#include <holdfast/platform/host_memory.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class resource_state : public block_source {
  public:
@@ -124,7 +124,7 @@ class resource_state : public block_source {
         capacity_(physical_capacity()),
         watcher_(watcher),
         on_out_of_memory_(options.on_out_of_memory),
-        ledger_(*this, limbo_, blocks_, kind == memory_kind::device && watcher == nullptr) {
+        ledger_(*this, pending_, blocks_, kind == memory_kind::device && watcher == nullptr) {
     check_shared_options(kind, options);
     if (kind == memory_kind::managed) {
       check_managed_access(device_, options.require_concurrent_access);
@@ -199,24 +199,24 @@ class resource_state : public block_source {
 
   /// Takes back from limbo what needs no wait.
   void collect(maybe_stream stream, std::size_t patience) {
-    if (stream == stream_ref(CU_STREAM_LEGACY)) limbo_.fence_legacy_frees();
-    limbo_.collect(patience, [&](range unused) { welcome_back(unused); });
+    if (stream == stream_ref(CU_STREAM_LEGACY)) pending_.fence_legacy_frees();
+    pending_.collect(patience, [&](range unused) { welcome_back(unused); });
   }
 
   void collect_some() override {
-    if (limbo_.may_collect()) collect({}, 2);
+    if (pending_.may_collect()) collect({}, 2);
   }
 
   /// Takes back fenced batches as they finish, until `enough()`. Hold `last_step_`.
   template <class Enough>
   bool wait_for_limbo(const Enough& enough) {
-    return limbo_.wait_for_fenced([&](range unused) { welcome_back(unused); }, enough);
+    return pending_.wait_for_fenced([&](range unused) { welcome_back(unused); }, enough);
   }
 
   // A block on its way back to a scratch group that has died enters limbo a second time.
   void drain_limbo() {
     for (int pass = 0; pass < 2; ++pass) {
-      limbo_.wait_for_unfenced();
+      pending_.wait_for_unfenced();
       wait_for_limbo([] { return false; });
     }
   }
@@ -229,7 +229,7 @@ class resource_state : public block_source {
   observer* const watcher_;     // null unless a tool watches blocks
   const out_of_memory_callback on_out_of_memory_;
   block_table blocks_;
-  limbo limbo_;
+  pending_frees pending_;
   ledger ledger_;
   std::mutex last_step_;  // held while waiting; only trim and allocations about to fail take it
 
@@ -284,10 +284,10 @@ class resource_state : public block_source {
       return free_on(*stream, block);
     collect_some();  // so that limbo's events stay few, however rarely an allocation misses
     if (capture.state == driver::stream_state::blocked && !listed) {
-      limbo::queue batch = limbo::prepare({block});
+      pending_frees::queue batch = pending_frees::prepare({block});
       batch.front().work = work_on(*stream, capture);
       batch.front().on_legacy_stream = true;
-      return limbo_.add(std::move(batch));
+      return pending_.add(std::move(batch));
     }
     ledger_.free_after(block, stream ? work_on(*stream, capture) : prior_work{});
   }
@@ -302,8 +302,8 @@ class resource_state : public block_source {
     const auto active = device_.activate();
     if (ledger_.closed()) return shrink(0);
     const std::lock_guard alone(last_step_);
-    limbo_.wait_for_unfenced();
+    pending_.wait_for_unfenced();
   }
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -10,7 +10,7 @@
 
 #include <holdfast/core/statistics.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// The number that `format` finds at the start of a file, or `unlimited`.
 inline std::size_t scan_file(const char* path, const char* format) noexcept {
@@ -34,4 +34,4 @@ inline bool host_can_spare(std::size_t bytes) noexcept {
          scan_file("/proc/meminfo", "MemTotal: %*s kB MemFree: %*s kB MemAvailable: %zu");
 }
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -14,7 +14,7 @@
 #include <holdfast/core/observer.hpp>
 #include <holdfast/driver/device.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Every call needs the device's context and a relaxed-capture scope around it.
 class backing {
@@ -190,4 +190,4 @@ class backing {
   std::atomic<std::size_t> peak_reserved_{0};
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

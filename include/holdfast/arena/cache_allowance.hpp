@@ -11,7 +11,7 @@
 
 #include <holdfast/placement/range.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class allowance {
  public:
@@ -70,4 +70,4 @@ class allowance {
   std::atomic<std::size_t> stranded_{0};
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

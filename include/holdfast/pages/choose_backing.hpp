@@ -3,10 +3,10 @@
 #include <cstddef>
 #include <memory>
 
-#include <holdfast/arena/mapped_backing.hpp>
-#include <holdfast/arena/pinned_backing.hpp>
+#include <holdfast/pages/mapped_backing.hpp>
+#include <holdfast/pages/pinned_backing.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 inline std::unique_ptr<backing> choose_backing(memory_kind kind, const driver::device& device,
                                                heap& ranges, std::size_t limit, observer* watcher,
@@ -33,4 +33,4 @@ inline std::unique_ptr<backing> choose_backing(memory_kind kind, const driver::d
   return std::make_unique<classic_backing>(device, ranges, limit, watcher);
 }
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

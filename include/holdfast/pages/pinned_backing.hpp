@@ -15,10 +15,10 @@
 #include <stdexcept>
 #include <string>
 
-#include <holdfast/arena/segment_backing.hpp>
-#include <holdfast/core/host_memory.hpp>
+#include <holdfast/pages/segment_backing.hpp>
+#include <holdfast/platform/host_memory.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class pinned_backing final : public segment_backing {
  public:
@@ -148,4 +148,4 @@ class pinned_backing final : public segment_backing {
   const int node_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -6,10 +6,10 @@
 #include <list>
 #include <mutex>
 
-#include <holdfast/arena/bound_lane.hpp>
-#include <holdfast/core/scope_guard.hpp>
+#include <holdfast/arena/bound/bound_lane.hpp>
+#include <holdfast/platform/scope_guard.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class delayed_frees {
  public:
@@ -66,4 +66,4 @@ class delayed_frees {
   const region_map& regions_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -6,7 +6,7 @@
 
 #include <holdfast/core/event.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// The work that must finish before a block is free for everyone.
 struct prior_work {
@@ -39,4 +39,4 @@ struct prior_work {
   }
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

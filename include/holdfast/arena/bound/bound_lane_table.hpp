@@ -13,9 +13,9 @@
 #include <utility>
 #include <vector>
 
-#include <holdfast/arena/bound_lane.hpp>
+#include <holdfast/arena/bound/bound_lane.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Thread-safe. Lanes are used again but never destroyed, so a stale pointer to one is safe to
 /// lock. A dying graph's callback takes the table's mutex, so no driver call is made under it.
@@ -33,8 +33,9 @@ class bound_lane_table {
     return {pool, reinterpret_cast<std::uintptr_t>(handle)};
   }
 
-  bound_lane_table(const region_map& regions, limbo& waiting, usage& used, driver::context primary)
-      : regions_(regions), limbo_(waiting), usage_(used), primary_(primary) {}
+  bound_lane_table(const region_map& regions, pending_frees& pending, usage& used,
+                   driver::context primary)
+      : regions_(regions), pending_(pending), usage_(used), primary_(primary) {}
 
   /// A lane that may be the eager stream's. Check its `stream` under its lock.
   bound_lane* guess(driver::stream_id id) const noexcept {
@@ -160,8 +161,8 @@ class bound_lane_table {
   void set_held(bound_lane& one, bool held) noexcept {
     if (one.is_held == held) return;
     const std::size_t unallocated = one.free_bytes() + one.delayed_bytes;
-    held ? one.drift.allocated(unallocated) : one.drift.freed(unallocated);
-    usage_.report(one.drift);
+    held ? one.unreported.allocated(unallocated) : one.unreported.freed(unallocated);
+    usage_.report(one.unreported);
     one.is_held = held;
   }
 
@@ -225,21 +226,21 @@ class bound_lane_table {
   }
 
   void retire(bound_lane& one) {
-    usage_.report(one.drift);
+    usage_.report(one.unreported);
     const std::size_t bytes = one.free_bytes();
     if (bytes == 0) return;
     one.merge_cache(regions_, true);
-    limbo::queue batch = limbo::prepare(one.ranges.list());
+    pending_frees::queue batch = pending_frees::prepare(one.ranges.list());
     batch.front().work.add({{}, {primary_, one.context}});
     one.ranges.clear();
     one.borrowed -= bytes;
-    limbo_.add(std::move(batch));
+    pending_.add(std::move(batch));
     usage_.allocated(bytes);
   }
 
   std::atomic<const guesses*> guesses_{nullptr};
   const region_map& regions_;
-  limbo& limbo_;
+  pending_frees& pending_;
   usage& usage_;
   const driver::context primary_;
   alignas(64) std::mutex mutex_;
@@ -251,4 +252,4 @@ class bound_lane_table {
   std::size_t next_sweep_ = lanes_before_a_sweep;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

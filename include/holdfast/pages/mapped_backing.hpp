@@ -9,10 +9,10 @@
 #include <map>
 #include <vector>
 
-#include <holdfast/arena/backing.hpp>
 #include <holdfast/core/resource.hpp>
+#include <holdfast/pages/backing.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class mapped_backing final : public backing {
  public:
@@ -265,4 +265,4 @@ class mapped_backing final : public backing {
   std::vector<region> regions_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -4,7 +4,9 @@
 
 #include <atomic>
 
-namespace holdfast::detail {
+#include <holdfast/platform/version.hpp>
+
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// One atomic instruction where std::mutex takes two. Yields, so that a holder that is descheduled
 /// or inside the driver can go on.
@@ -44,4 +46,4 @@ class spin_lock {
   std::atomic<bool> held_{false};
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

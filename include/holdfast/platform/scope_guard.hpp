@@ -2,7 +2,9 @@
 
 #include <utility>
 
-namespace holdfast::detail {
+#include <holdfast/platform/version.hpp>
+
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Runs `undo` at the end of its scope, unless it was dismissed. `undo` must not throw.
 template <class Undo>
@@ -22,4 +24,4 @@ class [[nodiscard]] scope_guard {
   bool armed_ = true;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

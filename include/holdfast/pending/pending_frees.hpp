@@ -12,13 +12,13 @@
 #include <vector>
 
 #include <holdfast/core/observer.hpp>
-#include <holdfast/graph/prior_work.hpp>
+#include <holdfast/pending/prior_work.hpp>
 #include <holdfast/placement/range.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Thread-safe. No driver call is made under its lock, and a step that fails loses no range.
-class limbo {
+class pending_frees {
  public:
   struct batch {
     std::vector<range> ranges;
@@ -132,7 +132,7 @@ class limbo {
   /// Batches that one thread works on, outside the lock. Those that it leaves go back. A lengthy
   /// loan waits for the brief ones, so that it misses nothing.
   struct loan {
-    loan(limbo& from, queue& source, term how_long, std::size_t count) : lender(from) {
+    loan(pending_frees& from, queue& source, term how_long, std::size_t count) : lender(from) {
       std::unique_lock lock(lender.mutex_);
       while (true) {
         for (; count > 0 && !source.empty(); --count) {
@@ -157,7 +157,7 @@ class limbo {
       if (counted) --lender.brief_loans_;
     }
 
-    limbo& lender;
+    pending_frees& lender;
     queue batches;
     bool counted = false;
   };
@@ -203,4 +203,4 @@ class limbo {
   std::atomic<bool> has_legacy_frees_{false};
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -7,11 +7,11 @@
 #include <optional>
 #include <string>
 
-#include <holdfast/arena/backing.hpp>
 #include <holdfast/core/managed.hpp>
 #include <holdfast/core/stream.hpp>
+#include <holdfast/pages/backing.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class segment_backing : public backing {
  public:
@@ -153,4 +153,4 @@ class managed_backing final : public segment_backing {
   std::optional<stream> prefetcher_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include <holdfast/arena/lane.hpp>
-#include <holdfast/arena/region_map.hpp>
+#include <holdfast/pages/region_map.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Names a private pool. The caller's numbers lie below `capture_pools`.
 using pool_id = std::uint64_t;
@@ -61,7 +61,7 @@ struct alignas(64) bound_lane {
   /// Merges what the cache holds into `ranges`.
   void merge_cache(const region_map& regions, bool bins_too) {
     const auto give = [&](std::span<const range> blocks) { ranges.give(blocks, regions); };
-    cache.empty_outbox(give);
+    cache.empty_unmerged(give);
     if (bins_too) cache.empty_bins(give);
   }
 
@@ -93,7 +93,7 @@ struct alignas(64) bound_lane {
   std::size_t users = 0;  // live blocks, delayed frees and calls under way
   std::size_t borrowed = 0;
   std::size_t delayed_bytes = 0;
-  usage_drift drift;
+  unreported_usage unreported;
   std::list<delayed_free> delayed;
   stream_cache cache{true, unlimited};
   placement::free_ranges ranges;
@@ -120,4 +120,4 @@ class lane_user {
   bound_lane* lane_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

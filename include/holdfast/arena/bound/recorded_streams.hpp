@@ -7,9 +7,9 @@
 #include <utility>
 #include <vector>
 
-#include <holdfast/arena/bound_lane.hpp>
+#include <holdfast/arena/bound/bound_lane.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// PyTorch's `record_stream` covers what a stream queues until the block's free, so the event can
 /// be recorded only then. Thread-safe.
@@ -70,4 +70,4 @@ class recorded_streams {
   std::unordered_map<address, uses> uses_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

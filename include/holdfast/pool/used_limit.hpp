@@ -6,13 +6,13 @@
 
 #include <holdfast/core/statistics.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Keeps a pool's blocks within its limit. The driver's own maximum is rounded up, and managed
 /// pools have none. Without a limit nothing is counted.
-class quota {
+class used_limit {
  public:
-  explicit quota(std::size_t limit) noexcept : limit_(limit) {}
+  explicit used_limit(std::size_t limit) noexcept : limit_(limit) {}
 
   std::size_t charged() const noexcept { return charged_; }
 
@@ -38,4 +38,4 @@ class quota {
   std::atomic<std::size_t> charged_{0};
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

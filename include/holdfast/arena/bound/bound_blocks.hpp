@@ -10,15 +10,15 @@
 #include <stdexcept>
 #include <vector>
 
-#include <holdfast/arena/bound_lane_table.hpp>
-#include <holdfast/arena/delayed_frees.hpp>
+#include <holdfast/arena/bound/bound_lane_table.hpp>
+#include <holdfast/arena/bound/delayed_frees.hpp>
+#include <holdfast/arena/bound/recorded_streams.hpp>
 #include <holdfast/arena/live_blocks.hpp>
-#include <holdfast/arena/recorded_streams.hpp>
 #include <holdfast/arena/supply.hpp>
-#include <holdfast/core/scope_guard.hpp>
+#include <holdfast/platform/scope_guard.hpp>
 #include <holdfast/resource/resource_state.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 enum class bound_free { unknown, complete, delayed };
 
@@ -69,7 +69,7 @@ class bound_blocks {
   struct arena_parts {
     resource_state& resource;
     ledger& graphs;
-    limbo& waiting;
+    pending_frees& pending;
     block_table& table;
     const live_blocks& live;
     heap& shared;
@@ -101,7 +101,7 @@ class bound_blocks {
     if (block == nowhere) block = ask_the_resource(*own, wanted, is_known);
     const std::lock_guard lock(own->lock);
     void* const opened = open(*own, {block, wanted.size}, bytes);
-    parts_.used.report(own->drift);
+    parts_.used.report(own->unreported);
     return opened;
   }
 
@@ -183,7 +183,7 @@ class bound_blocks {
 
   void add_to(statistics& now) {
     lanes_.for_each([&](bound_lane& each) {
-      parts_.used.report(each.drift);
+      parts_.used.report(each.unreported);
       (each.is_held ? now.graph_bytes : now.cached_bytes) += each.free_bytes();
       (each.is_held ? now.graph_bytes : now.pending_bytes) += each.delayed_bytes;
     });
@@ -254,7 +254,7 @@ class bound_blocks {
   }
 
   [[gnu::noinline]] address take_merged(bound_lane& own, std::size_t size) {
-    if (own.drift.exceeds(unreported_bytes)) parts_.used.report(own.drift);
+    if (own.unreported.exceeds(unreported_bytes)) parts_.used.report(own.unreported);
     own.merge_cache(parts_.shared.regions, false);
     return own.ranges.take({size});
   }
@@ -383,4 +383,4 @@ class bound_blocks {
   std::atomic<std::size_t> shortages_{0};
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -4,10 +4,10 @@
 #include <map>
 #include <mutex>
 
-#include <holdfast/arena/spin_lock.hpp>
 #include <holdfast/placement/address_filter.hpp>
+#include <holdfast/platform/spin_lock.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// The stretches of addresses within which blocks may merge. Thread-safe.
 class region_map {
@@ -53,4 +53,4 @@ class region_map {
   std::map<address, region> regions_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include <holdfast/graph/capture_order.hpp>
-#include <holdfast/graph/limbo.hpp>
+#include <holdfast/pending/pending_frees.hpp>
 
-namespace holdfast::detail {
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// What one resource keeps for one keeper. It may die in a driver callback, so its destructor
 /// makes no CUDA call.
@@ -141,4 +141,4 @@ class keeper {
   std::vector<std::pair<const void*, std::unique_ptr<hold>>> holds_;
 };
 
-}  // namespace holdfast::detail
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail
