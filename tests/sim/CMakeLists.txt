@@ -2,8 +2,8 @@
 set(HOLDFAST_SIM_DIR ${PROJECT_BINARY_DIR}/sim CACHE INTERNAL "The simulated driver's folder")
 
 add_library(holdfast_sim_driver SHARED
-  capture.cpp contexts.cpp control.cpp errors.cpp graphs.cpp managed.cpp mapping.cpp memory.cpp
-  pools.cpp scheduler.cpp streams.cpp transfers.cpp)
+  blocking.cpp capture.cpp contexts.cpp control.cpp errors.cpp graphs.cpp kernels.cpp managed.cpp
+  mapping.cpp memory.cpp pools.cpp scheduler.cpp streams.cpp transfers.cpp)
 set_target_properties(holdfast_sim_driver PROPERTIES
   OUTPUT_NAME cuda
   SOVERSION 1

@@ -1,4 +1,4 @@
-// Devices and their primary contexts.
+// Devices and contexts.
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
@@ -10,11 +10,18 @@
 namespace holdfast::sim {
 namespace {
 
+context& find_created_context(CUcontext handle) {
+  for (context& ctx : the<machine>().created_contexts) {
+    if (ctx.handle() == handle) return ctx;
+  }
+  refuse(CUDA_ERROR_INVALID_CONTEXT);
+}
+
 context& find_context(CUcontext handle) {
   for (context& ctx : the<machine>().contexts) {
     if (ctx.handle() == handle) return ctx;
   }
-  refuse(CUDA_ERROR_INVALID_CONTEXT);
+  return find_created_context(handle);
 }
 
 context* top_of_stack() {
@@ -76,6 +83,10 @@ machine::machine()
 context& device_context(CUdevice device) {
   require(device >= 0 && device < the<machine>().device_count, CUDA_ERROR_INVALID_DEVICE);
   return the<machine>().contexts[static_cast<std::size_t>(device)];
+}
+
+bool context::has(CUdevice_attribute attribute) const {
+  return device_context(device).attributes[attribute] != 0;
 }
 
 context& usable(context& ctx) {
@@ -164,6 +175,26 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* is_ac
   });
 }
 
+CUresult cuCtxCreate(CUcontext* out, CUctxCreateParams* /*parameters*/, unsigned /*flags*/,
+                     CUdevice device) {
+  return call(__func__, [&] {
+    require(out != nullptr);
+    context& ctx = the<machine>().created_contexts.emplace_back();
+    ctx.device = device_context(device).device;
+    ctx.id = unique_id();
+    push(ctx);
+    *out = ctx.handle();
+  });
+}
+
+CUresult cuCtxDestroy(CUcontext handle) {
+  return call(__func__, [&] {
+    context& ctx = active(&find_created_context(handle));
+    reset(ctx);
+    if (top_of_stack() == &ctx) --this_thread().depth;
+  });
+}
+
 CUresult cuCtxGetCurrent(CUcontext* out) {
   return call(__func__, [&] { required(out) = reinterpret_cast<CUcontext>(top_of_stack()); });
 }
@@ -212,7 +243,8 @@ CUresult cuCtxEnablePeerAccess(CUcontext handle, unsigned flags) {
     context& ctx = current_context();
     const context& peer = usable(find_context(handle));
     require(flags == 0);
-    require(&peer != &ctx && the<machine>().has_peer_access, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+    require(peer.device != ctx.device && the<machine>().has_peer_access,
+            CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
     require((ctx.peers >> peer.device & 1) == 0, CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
     ctx.peers |= 1U << peer.device;
   });

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "blocking.hpp"
 #include "memory.hpp"
 #include "streams.hpp"
 
@@ -34,10 +35,6 @@ using call_counts = std::unordered_map<const char*, std::uint64_t>;
 
 std::string_view unversioned(std::string_view name) { return name.substr(0, name.find('_')); }
 
-bool matches(const char* wanted, const char* name) {
-  return wanted == nullptr || unversioned(wanted) == unversioned(name);
-}
-
 CUresult admit(const char* name) {
   auto& m = the<machine>();
   ++the<call_counts>()[name];
@@ -46,6 +43,7 @@ CUresult admit(const char* name) {
     return m.forked ? CUDA_ERROR_NOT_INITIALIZED : CUDA_ERROR_NOT_PERMITTED;
   }
   if (m.shut_down) return CUDA_ERROR_DEINITIALIZED;
+  block_if_asked(name);
   const bool counts = injected.countdown > 0 && matches(injected.name, name);
   if (counts && --injected.countdown == 0) {
     injected.failed = the<std::set<std::string>>().emplace(unversioned(name)).first->c_str();
@@ -119,9 +117,19 @@ constexpr detail::controls controls{
     .device_waits = locked<count_device_waits>,
     .settle = locked<wait_for_callbacks>,
     .inside_call = [] { return own_thread.call != nullptr; },
+    .block = locked<block_call>,
+    .fill_queue = [](CUstream full) { call("a control", [&] { mark_full(find_stream(full)); }); },
+    .unblock = locked<unblock_calls>,
+    .blocked_calls = locked<count_blocked>,
+    .set_waits_block_launches = locked<change_waits_block_launches>,
+    .own_device_waits = [] { return own_thread.device_waits; },
 };
 
 }  // namespace
+
+bool matches(const char* wanted, const char* name) {
+  return wanted == nullptr || unversioned(wanted) == unversioned(name);
+}
 
 void refuse(CUresult error) { throw refusal{error}; }
 

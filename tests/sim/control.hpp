@@ -49,6 +49,12 @@ struct controls {
   std::uint64_t (*device_waits)();
   void (*settle)();
   bool (*inside_call)();
+  void (*block)(const char*, std::uint64_t);
+  void (*fill_queue)(CUstream);
+  void (*unblock)();
+  std::size_t (*blocked_calls)();
+  void (*set_waits_block_launches)(bool);
+  std::uint64_t (*own_device_waits)();
 };
 
 inline const controls* find_controls() {
@@ -109,6 +115,29 @@ inline void fail_call(std::uint64_t n, CUresult error) { fail_named(nullptr, n, 
 /// The call, without its suffix, that was failed since this thread last armed a failure, or null.
 inline const char* failed_call() { return detail::invoke<&detail::controls::failed_call>(); }
 
+/// Blocks the `n`-th call of `name` from now, on whichever thread, before it has any effect and
+/// until `unblock`. Other calls go on. `name` must stay valid until then.
+inline void block_named(const char* name, std::uint64_t n = 1) {
+  detail::invoke<&detail::controls::block>(name, n);
+}
+
+/// Until `unblock`, the driver acts as it does while a launch is blocked on the stream's full
+/// queue. Work and event records on that stream block. So do making and destroying events, streams
+/// and graphs, `cuMemAlloc`, `cuMemAllocManaged`, `cuMemHostAlloc` and `cuMemHostRegister`.
+inline void fill_queue(CUstream stream) { detail::invoke<&detail::controls::fill_queue>(stream); }
+
+/// Ends `block_named` and `fill_queue`.
+inline void unblock() { detail::invoke<&detail::controls::unblock>(); }
+
+/// How many calls are blocked now by `block_named`, `fill_queue` or `set_waits_block_launches`.
+inline std::size_t blocked_calls() { return detail::invoke<&detail::controls::blocked_calls>(); }
+
+/// Whether a context's launches and event records block while a free waits for all of its work, as
+/// they do on hardware. By default they do not.
+inline void set_waits_block_launches(bool block) {
+  detail::invoke<&detail::controls::set_waits_block_launches>(block);
+}
+
 /// How often all threads have called `name`, or any function.
 inline std::uint64_t calls(const char* name = nullptr) {
   return detail::invoke<&detail::controls::calls>(name);
@@ -116,11 +145,16 @@ inline std::uint64_t calls(const char* name = nullptr) {
 
 inline live_objects live() { return detail::invoke<&detail::controls::live>(); }
 
-/// How many calls came from a driver callback or a forked child.
+/// How many calls came from a driver callback or a forked child, or named a destroyed pool.
 inline std::uint64_t violations() { return detail::invoke<&detail::controls::violations>(); }
 
 /// How many calls waited for all of a device's work.
 inline std::uint64_t device_waits() { return detail::invoke<&detail::controls::device_waits>(); }
+
+/// How many of those calls this thread made.
+inline std::uint64_t own_device_waits() {
+  return detail::invoke<&detail::controls::own_device_waits>();
+}
 
 /// Waits for the callbacks that are already due, such as a released user object's.
 inline void settle() { detail::invoke<&detail::controls::settle>(); }

@@ -1,5 +1,5 @@
 // What every part of the simulator shares: the way into a call, handles, and devices.
-// One lock guards all state. Only wait() and the driver's callbacks let go of it.
+// One lock guards all state. Only wait(), blocked calls and the driver's callbacks let go of it.
 #pragma once
 
 #include <cuda.h>
@@ -7,6 +7,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <list>
 #include <map>
 #include <mutex>
 #include <type_traits>
@@ -78,7 +79,7 @@ struct budget {
   std::size_t available() const { return capacity > used ? capacity - used : 0; }
 };
 
-/// A device and its primary context, the only kind there is.
+/// A context. A primary one also stands for its device, whose attributes and memory it holds.
 struct context {
   CUdevice device = 0;
   std::map<CUdevice_attribute, int> attributes;
@@ -88,7 +89,7 @@ struct context {
   unsigned peers = 0;  // A bit for each device whose plain allocations this one may touch.
   CUresult sticky_error = CUDA_SUCCESS;
 
-  bool has(CUdevice_attribute attribute) { return attributes[attribute] != 0; }
+  bool has(CUdevice_attribute attribute) const;
   std::size_t index() const { return static_cast<std::size_t>(device); }
   CUcontext handle() { return reinterpret_cast<CUcontext>(this); }
 };
@@ -97,6 +98,7 @@ struct machine {
   machine();
 
   std::array<context, max_devices> contexts;
+  std::list<context> created_contexts;  // Destroyed ones stay, so that a stale handle is noticed.
   int device_count;
   budget host_memory{256 * 1024 * mib};
   int driver_version = 13000;
@@ -116,6 +118,7 @@ struct thread_state {
   CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
   const char* call = nullptr;  // Null outside the simulator.
   bool in_callback = false;
+  std::uint64_t device_waits = 0;
 };
 
 thread_state& this_thread();
@@ -136,6 +139,8 @@ class inside_scope {
   ~inside_scope();
 };
 
+/// Whether `name` is the `wanted` function, with any suffix. Null matches every function.
+bool matches(const char* wanted, const char* name);
 std::mutex& driver_lock();
 CUresult run_call(const char* name, CUresult (*body)(void*), void* closure) noexcept;
 

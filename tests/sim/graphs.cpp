@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "blocking.hpp"
 #include "streams.hpp"
 
 namespace holdfast::sim {
@@ -150,9 +151,19 @@ void update(graph& contents, const graph& source) {
   }
 }
 
-void replace_copy(node& target, node replacement) {
+void replace_work(node& target, node replacement) {
   target.what = std::move(replacement.what);
   target.copy = std::move(replacement.copy);
+  target.kernel = std::move(replacement.kernel);
+}
+
+// An executable knows only the nodes of the graph from which it was instantiated.
+node& find_instance(CUgraphExec handle, CUgraphNode original, CUgraphNodeType type) {
+  find_node(original, type);
+  graph& contents =
+      required(find_copy_of(node_owner(original), *all_graphs().executables[handle].contents));
+  require(node_index(original) < contents.nodes.size());
+  return contents.nodes[node_index(original)];
 }
 
 ticket launch(context& ctx, const graph& contents, const ticket& start) {
@@ -288,7 +299,19 @@ CUresult cuGraphMemcpyNodeGetParams(CUgraphNode handle, CUDA_MEMCPY3D* shape) {
 
 CUresult cuGraphMemcpyNodeSetParams(CUgraphNode handle, const CUDA_MEMCPY3D* shape) {
   return call(__func__, [&] {
-    replace_copy(find_node(handle, CU_GRAPH_NODE_TYPE_MEMCPY), copy_node(required(shape)));
+    replace_work(find_node(handle, CU_GRAPH_NODE_TYPE_MEMCPY), copy_node(required(shape)));
+  });
+}
+
+CUresult cuGraphKernelNodeGetParams(CUgraphNode handle, CUDA_KERNEL_NODE_PARAMS* out) {
+  return call(__func__, [&] {
+    required(out) = parameters_of(*find_node(handle, CU_GRAPH_NODE_TYPE_KERNEL).kernel);
+  });
+}
+
+CUresult cuGraphKernelNodeSetParams(CUgraphNode handle, const CUDA_KERNEL_NODE_PARAMS* changed) {
+  return call(__func__, [&] {
+    replace_work(find_node(handle, CU_GRAPH_NODE_TYPE_KERNEL), kernel_node(required(changed)));
   });
 }
 
@@ -316,8 +339,9 @@ CUresult cuGraphExecDestroy(CUgraphExec handle) {
 
 CUresult cuGraphLaunch(CUgraphExec handle, CUstream target) {
   return call(__func__, [&] {
-    executable& exec = all_graphs().executables[handle];
     stream& s = use_uncaptured_stream(target);
+    wait_for_room(s);
+    executable& exec = all_graphs().executables[handle];
     const ticket start = join(*s.ctx, {stream_position(s), exec.last_launch});
     exec.last_launch = launch(*s.ctx, *exec.contents, start);
     advance(s, exec.last_launch);
@@ -326,8 +350,9 @@ CUresult cuGraphLaunch(CUgraphExec handle, CUstream target) {
 
 CUresult cuGraphUpload(CUgraphExec handle, CUstream target) {
   return call(__func__, [&] {
-    executable& exec = all_graphs().executables[handle];
     stream& s = use_uncaptured_stream(target);
+    wait_for_room(s);
+    executable& exec = all_graphs().executables[handle];
     exec.last_launch = join(*s.ctx, {stream_position(s), exec.last_launch});
     advance(s, exec.last_launch);
   });
@@ -347,14 +372,18 @@ CUresult cuGraphExecMemcpyNodeSetParams(CUgraphExec handle, CUgraphNode original
                                         const CUDA_MEMCPY3D* shape, CUcontext ctx) {
   return call(__func__, [&] {
     usable(ctx);
-    find_node(original, CU_GRAPH_NODE_TYPE_MEMCPY);
-    graph& contents =
-        required(find_copy_of(node_owner(original), *all_graphs().executables[handle].contents));
-    require(node_index(original) < contents.nodes.size());
-    node& target = contents.nodes[node_index(original)];
+    node& target = find_instance(handle, original, CU_GRAPH_NODE_TYPE_MEMCPY);
     node replacement = copy_node(required(shape));
     require(can_replace(*target.copy, *replacement.copy));
-    replace_copy(target, std::move(replacement));
+    replace_work(target, std::move(replacement));
+  });
+}
+
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec handle, CUgraphNode original,
+                                        const CUDA_KERNEL_NODE_PARAMS* changed) {
+  return call(__func__, [&] {
+    replace_work(find_instance(handle, original, CU_GRAPH_NODE_TYPE_KERNEL),
+                 kernel_node(required(changed)));
   });
 }
 

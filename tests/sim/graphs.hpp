@@ -17,11 +17,13 @@ struct copy_parameters {
 };
 
 struct graph;
+struct kernel_call;
 
 struct node {
   CUgraphNodeType type = CU_GRAPH_NODE_TYPE_EMPTY;
   task what{};
   std::shared_ptr<const copy_parameters> copy{};
+  std::shared_ptr<kernel_call> kernel{};
   std::shared_ptr<graph> child{};
   CUevent awaited = nullptr;
   std::vector<std::size_t> dependencies{};  // Indices, all below the node's own.
@@ -44,5 +46,9 @@ void count_graphs(live_objects& live);
 
 /// Checks a copy's operands, and describes it as a node.
 node copy_node(const CUDA_MEMCPY3D& shape);
+/// Copies a launch's arguments, and describes it as a node.
+node kernel_node(const CUDA_KERNEL_NODE_PARAMS& launch);
+/// The arguments point into `kernel`.
+CUDA_KERNEL_NODE_PARAMS parameters_of(const kernel_call& kernel);
 
 }  // namespace holdfast::sim

@@ -77,6 +77,10 @@ placement placement_of(const CUmemAllocationProp* prop) {
   const placement where = pinned_placement(prop->location);
   require(device_context(where.device).has(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED),
           CUDA_ERROR_NOT_SUPPORTED);
+  require(
+      where.type == placement::kind::device ||
+          device_context(0).has(CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED),
+      CUDA_ERROR_NOT_SUPPORTED);
   return where;
 }
 
@@ -87,6 +91,13 @@ void* map_nothing(void* address, std::size_t size, int flags) {
 bool is_unmapped(CUdeviceptr address, std::size_t size) {
   return find_region(address) == nullptr &&
          regions().lower_bound(address) == regions().lower_bound(address + size);
+}
+
+// Host pages fault until the host is granted access, for the simulator's own fills and copies too.
+void protect_host_pages(CUdeviceptr address, const region& mapping) {
+  if (mapping.where.type != placement::kind::pinned) return;
+  const bool granted = mapping.access->back() != CU_MEM_ACCESS_FLAGS_PROT_NONE;
+  mprotect(host_pointer(address), mapping.size, granted ? PROT_READ | PROT_WRITE : PROT_NONE);
 }
 
 // The mappings that make up the range exactly.
@@ -218,10 +229,11 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
     require(flags == 0 && address % granularity == 0);
     require(is_reserved(address, size) && is_unmapped(address, size));
     require(offset == 0 && size == pages->size, CUDA_ERROR_NOT_SUPPORTED);
-    require(
-        mmap(host_pointer(address), size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
-             foreign_file ? foreign_file.get() : address_space().file, pages->offset) != MAP_FAILED,
-        CUDA_ERROR_OUT_OF_MEMORY);
+    const bool on_host = pages->where.type == placement::kind::pinned;
+    require(mmap(host_pointer(address), size, on_host ? PROT_NONE : PROT_READ | PROT_WRITE,
+                 MAP_SHARED | MAP_FIXED, foreign_file ? foreign_file.get() : address_space().file,
+                 pages->offset) != MAP_FAILED,
+            CUDA_ERROR_OUT_OF_MEMORY);
     regions()[address] = {.type = region::kind::mapped,
                           .size = size,
                           .where = pages->where,
@@ -254,6 +266,7 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc*
       for (std::size_t i = 0; i < count; ++i) {
         (*next->second.access)[grant_index(changes[i].location)] = changes[i].flags;
       }
+      protect_host_pages(next->first, next->second);
     }
   });
 }

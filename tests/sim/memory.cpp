@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "blocking.hpp"
 #include "streams.hpp"
 
 namespace holdfast::sim {
@@ -53,7 +54,8 @@ void wait_and_release(CUdeviceptr address) {
   context& ctx = *r.ctx;
   const std::uint64_t id = ctx.id;
   r.freed = true;
-  wait_for_device(ctx);
+  context& caller = current_context();
+  wait_and_block_launches(caller.device == ctx.device ? caller : ctx);
   if (ctx.id == id) release(address);
   shrink_pools();
   usable(ctx);
@@ -227,7 +229,7 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr* out, void* pointer, unsigned fla
 
 CUresult cuMemGetInfo(size_t* available, size_t* total) {
   return call(__func__, [&] {
-    const budget& memory = current_context().memory;
+    const budget& memory = device_context(current_context().device).memory;
     if (available != nullptr) *available = memory.available();
     if (total != nullptr) *total = memory.capacity;
   });

@@ -48,9 +48,17 @@ struct pool_state {
 
 pool_state& all_pools() { return the<pool_state>(); }
 
-pool& use_pool(CUmemoryPool handle) {
+const std::shared_ptr<pool>& find_pool(CUmemoryPool handle) {
   require(handle != nullptr);
-  pool& p = *all_pools().pools[handle];
+  if (!all_pools().pools.objects.contains(handle)) {
+    ++the<machine>().violations;
+    refuse(CUDA_ERROR_INVALID_VALUE);
+  }
+  return all_pools().pools[handle];
+}
+
+pool& use_pool(CUmemoryPool handle) {
+  pool& p = *find_pool(handle);
   potentially_unsafe();
   return p;
 }
@@ -361,8 +369,8 @@ CUresult cuMemPoolGetAccess(CUmemAccess_flags* flags, CUmemoryPool handle,
 CUresult cuMemAllocFromPoolAsync(CUdeviceptr* out, size_t size, CUmemoryPool handle,
                                  CUstream target) {
   return call(__func__, [&] {
-    require(out != nullptr && handle != nullptr);
-    const std::shared_ptr<pool>& p = all_pools().pools[handle];
+    require(out != nullptr);
+    const std::shared_ptr<pool>& p = find_pool(handle);
     require(!p->is_imported);
     stream& s = use_stream(target);
     if (s.capturing()) {

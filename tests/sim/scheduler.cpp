@@ -31,7 +31,7 @@ constexpr std::size_t queue_depth = 1 << 14;
 
 struct scheduler {
   std::mt19937_64 random{environment("HOLDFAST_SIM_SEED", 1)};
-  std::array<std::map<std::uint64_t, ticket>, max_devices> pending;
+  std::map<const context*, std::map<std::uint64_t, ticket>> pending;
   std::vector<ticket> lazy;    // Ready, and nobody is waiting for it.
   std::vector<ticket> needed;  // Ready, and somebody is.
   std::vector<ticket> gated;   // Ready but for its gate.
@@ -67,7 +67,7 @@ void finish(const ticket& item) {
   for (const ticket& next : std::exchange(item->dependents, {})) {
     if (--next->unfinished_prerequisites == 0) make_ready(next);
   }
-  queues().pending[item->ctx->index()].erase(item->id);
+  queues().pending[item->ctx].erase(item->id);
 }
 
 bool is_shut(const ticket& item) {
@@ -158,7 +158,7 @@ void wake_driver_thread() {
 bool done(const ticket& target) { return target == nullptr || target->is_done; }
 
 ticket submit(context& ctx, task what, std::vector<ticket> after) {
-  auto& pending = queues().pending[ctx.index()];
+  auto& pending = queues().pending[&ctx];
   if (pending.size() > queue_depth) {
     run_one(queues().lazy);
     run_one(queues().lazy);
@@ -186,7 +186,7 @@ ticket join(context& ctx, std::vector<ticket> after) {
 
 ticket all_work(context& ctx) {
   std::vector<ticket> all;
-  for (const auto& [id, item] : queues().pending[ctx.index()]) all.push_back(item);
+  for (const auto& [id, item] : queues().pending[&ctx]) all.push_back(item);
   return join(ctx, std::move(all));
 }
 
@@ -208,6 +208,7 @@ void wait(const ticket& target) {
 
 void wait_for_device(context& ctx) {
   ++the<machine>().device_waits;
+  ++this_thread().device_waits;
   wait(all_work(ctx));
 }
 

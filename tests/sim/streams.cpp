@@ -1,5 +1,6 @@
 #include "streams.hpp"
 
+#include "blocking.hpp"
 #include "memory.hpp"
 
 namespace holdfast::sim {
@@ -16,11 +17,11 @@ struct stream_state {
   handle_table<CUstream, stream> streams;
   std::vector<CUstream> recycled;
   handle_table<CUevent, event> events;
-  std::array<default_streams, max_devices> defaults;
+  std::map<const context*, default_streams> defaults;
 };
 
 stream_state& all_streams() { return the<stream_state>(); }
-default_streams& defaults(const context& ctx) { return all_streams().defaults[ctx.index()]; }
+default_streams& defaults(const context& ctx) { return all_streams().defaults[&ctx]; }
 
 // An event recorded in a capture stands for no work that the host could observe.
 event& observable_event(CUevent handle) {
@@ -90,6 +91,7 @@ void enqueue(stream& s, node operation) {
   if (s.capturing()) {
     capture_node(s, std::move(operation));
   } else {
+    wait_for_room(s);
     advance(s, submit(*s.ctx, std::move(operation.what), {stream_position(s)}));
   }
 }
@@ -182,6 +184,7 @@ CUresult cuStreamSynchronize(CUstream handle) {
 CUresult cuStreamWaitEvent(CUstream handle, CUevent awaited, unsigned flags) {
   return call(__func__, [&] {
     stream& s = use_stream(handle);
+    wait_for_room(s);
     const event& e = find_event(awaited);
     if (flags == CU_EVENT_WAIT_EXTERNAL) {
       require(s.capturing(), CUDA_ERROR_ILLEGAL_STATE);
@@ -210,8 +213,9 @@ CUresult cuEventDestroy(CUevent handle) {
 
 CUresult cuEventRecord(CUevent recorded, CUstream handle) {
   return call(__func__, [&] {
-    event& e = find_event(recorded);
     stream& s = use_stream(handle);
+    wait_for_room(s);
+    event& e = find_event(recorded);
     require(e.ctx == s.ctx, CUDA_ERROR_INVALID_HANDLE);
     if (!s.capturing()) advance(s, stream_position(s));
     e = {e.ctx, true, s.capturing() ? nullptr : s.tail, s.captured};

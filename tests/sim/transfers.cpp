@@ -1,4 +1,4 @@
-// The work that a stream can do: fills, copies, gates and host functions. There are no kernels.
+// The work that a stream can do besides kernels: fills, copies, gates and host functions.
 #include <algorithm>
 #include <atomic>
 #include <cstring>
@@ -117,10 +117,6 @@ void fill(CUdeviceptr address, T value, std::size_t count, CUstream handle, std:
   enqueue(s, {.type = CU_GRAPH_NODE_TYPE_MEMSET, .what = {run}});
 }
 
-CUresult no_kernels(const char* name) {
-  return call(name, [] { return CUDA_ERROR_NOT_SUPPORTED; });
-}
-
 }  // namespace
 
 node copy_node(const CUDA_MEMCPY3D& shape) {
@@ -203,14 +199,6 @@ CUresult cuLaunchHostFunc(CUstream handle, CUhostFn function, void* data) {
     enqueue(use_stream(handle),
             {.type = CU_GRAPH_NODE_TYPE_HOST, .what = {.callback = [=] { function(data); }}});
   });
-}
-
-CUresult cuModuleLoadData(CUmodule*, const void*) { return no_kernels(__func__); }
-CUresult cuModuleGetFunction(CUfunction*, CUmodule, const char*) { return no_kernels(__func__); }
-CUresult cuModuleUnload(CUmodule) { return no_kernels(__func__); }
-CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                        unsigned, CUstream, void**, void**) {
-  return no_kernels(__func__);
 }
 
 }  // extern "C"

@@ -1,4 +1,4 @@
-// The tests' kernel, as PTX, so that the tests need no nvcc.
+// The tests' kernels, as PTX, so that the tests need no nvcc. The simulator has stand-ins for them.
 #include <array>
 
 #include "support/support.hpp"
@@ -30,27 +30,50 @@ constexpr const char* ptx = R"(
   add.u32 %word, %word, %addend;
   st.u32 [%to], %word;
   ret;
+}
+.visible .entry spin_until_set(.param .u64 flag) {
+  .reg .pred %unset;
+  .reg .b32 %word;
+  .reg .b64 %flag;
+  ld.param.u64 %flag, [flag];
+again:
+  ld.volatile.u32 %word, [%flag];
+  setp.eq.u32 %unset, %word, 0;
+  @%unset bra again;
+  ret;
 })";
 
-CUfunction add_words() {
-  static CUfunction function = [] {
+struct kernels {
+  CUfunction add_words = nullptr;
+  CUfunction spin_until_set = nullptr;
+};
+
+const kernels& loaded() {
+  static const kernels functions = [] {
     CUmodule module = nullptr;
-    CUfunction found = nullptr;
+    kernels found;
     CU(cuModuleLoadData(&module, ptx));
-    CU(cuModuleGetFunction(&found, module, "add_words"));
+    CU(cuModuleGetFunction(&found.add_words, module, "add_words"));
+    CU(cuModuleGetFunction(&found.spin_until_set, module, "spin_until_set"));
     return found;
   }();
-  return function;
+  return functions;
 }
 
 }  // namespace
 
-void load_kernels() { add_words(); }
+void load_kernels() { loaded(); }
+
+void launch_spin(stream_ref stream, const std::uint32_t* flag) {
+  void* argument = static_cast<void*>(&flag);
+  CU(cuLaunchKernel(loaded().spin_until_set, 1, 1, 1, 1, 1, 1, 0, stream.get(), &argument,
+                    nullptr));
+}
 
 void launch_add(stream_ref stream, void* to, const void* from, std::uint32_t addend,
                 std::uint32_t count) {
   std::array<void*, 4> arguments{&to, &from, &addend, &count};
-  CU(cuLaunchKernel(add_words(), (count + 255) / 256, 1, 1, 256, 1, 1, 0, stream.get(),
+  CU(cuLaunchKernel(loaded().add_words, (count + 255) / 256, 1, 1, 256, 1, 1, 0, stream.get(),
                     arguments.data(), nullptr));
 }
 

@@ -88,11 +88,15 @@ struct gate::state {
   std::thread opener;
 };
 
-gate::gate(stream_ref stream) {
+gate::gate(stream_ref stream, kind how) {
   std::uint32_t* const word = next_gate_word();
   state_ = std::make_unique<state>(*word);
   state_->word = 0;
-  CU(cuStreamWaitValue32(stream.get(), device_pointer(word), 1, CU_STREAM_WAIT_VALUE_GEQ));
+  if (how == kind::persistent_kernel) {
+    launch_spin(stream, word);
+  } else {
+    CU(cuStreamWaitValue32(stream.get(), device_pointer(word), 1, CU_STREAM_WAIT_VALUE_GEQ));
+  }
   state_->opener =
       std::thread([flag = state_->word, delay = state_->request.get_future()]() mutable {
         if (delay.wait_for(10s) == std::future_status::ready) {

@@ -56,7 +56,10 @@ std::vector<std::string> take_diagnostics();
 /// Stalls a stream until `open`, the gate's end, or ten seconds, which fails the test.
 class gate {
  public:
-  explicit gate(stream_ref stream);
+  /// A persistent kernel needs `load_kernels` first.
+  enum class kind { stream_wait, persistent_kernel };
+
+  explicit gate(stream_ref stream, kind how = kind::stream_wait);
   ~gate();
   void open();
   void open_after_ms(int delay);
@@ -115,10 +118,12 @@ class native_graph {
   CUgraphExec executable_ = nullptr;
 };
 
-/// Kernels need a GPU. Call `load_kernels` before a capture or a gate.
+/// The kernels belong to the context that first loads them. Load them before a capture or a gate.
 void load_kernels();
 /// `to[i] = from[i] + addend` for `count` 32-bit words.
 void launch_add(stream_ref stream, void* to, const void* from, std::uint32_t addend,
                 std::uint32_t count);
+/// A kernel that runs until the pinned word is set.
+void launch_spin(stream_ref stream, const std::uint32_t* flag);
 
 }  // namespace holdfast::test
