@@ -38,6 +38,12 @@ enum { HOLDFAST_DEVICE = 0, HOLDFAST_PINNED = 1, HOLDFAST_MANAGED = 2 };
 enum { HOLDFAST_ARENA = 0, HOLDFAST_POOL = 1, HOLDFAST_CLASSIC_ARENA = 2 };
 enum { HOLDFAST_CURRENT_DEVICE = -1 };
 
+/* Later releases may add fields at the end of this struct and of holdfast_statistics. The calls
+ * that take one are macros that also pass its size, so a program works with any later library. A
+ * field that either side does not know counts as zero, and a library refuses an option that it
+ * lacks. The functions of the same names, for callers that have no macros, know the fields of
+ * 0.1.0. */
+
 /* All zeros ask for a device arena on device 0. */
 typedef struct holdfast_options {
   int memory;          /* HOLDFAST_DEVICE, HOLDFAST_PINNED or HOLDFAST_MANAGED */
@@ -50,6 +56,8 @@ typedef struct holdfast_options {
 /* Null options ask for a device arena on the current device. */
 HOLDFAST_API holdfast_status holdfast_create(const holdfast_options* options,
                                              holdfast_resource** resource);
+HOLDFAST_API holdfast_status holdfast_create_sized(const holdfast_options* options, size_t size,
+                                                   holdfast_resource** resource);
 /* Does nothing for null, or for a resource that is or has been a default. */
 HOLDFAST_API void holdfast_destroy(holdfast_resource* resource);
 
@@ -104,6 +112,8 @@ typedef struct holdfast_statistics {
 
 HOLDFAST_API holdfast_status holdfast_stats(holdfast_resource* resource,
                                             holdfast_statistics* stats);
+HOLDFAST_API holdfast_status holdfast_stats_sized(holdfast_resource* resource,
+                                                  holdfast_statistics* stats, size_t size);
 /* Both peaks start again from the present figures. */
 HOLDFAST_API holdfast_status holdfast_reset_peaks(holdfast_resource* resource);
 /* 0 stands for no limit. Only an arena's can change. One that is below the reserved bytes makes the
@@ -114,6 +124,18 @@ HOLDFAST_API holdfast_status holdfast_set_limit(holdfast_resource* resource, siz
 HOLDFAST_API holdfast_status holdfast_trim(holdfast_resource* resource, size_t keep);
 /* Lets kernels on another device use every block, later ones too. */
 HOLDFAST_API holdfast_status holdfast_grant_access(holdfast_resource* resource, int peer);
+
+/* Each macro takes `...`, because an argument may be a struct literal with commas in it. */
+static inline holdfast_status holdfast_create_current(const holdfast_options* options,
+                                                      holdfast_resource** resource) {
+  return holdfast_create_sized(options, sizeof *options, resource);
+}
+static inline holdfast_status holdfast_stats_current(holdfast_resource* resource,
+                                                     holdfast_statistics* stats) {
+  return holdfast_stats_sized(resource, stats, sizeof *stats);
+}
+#define holdfast_create(...) holdfast_create_current(__VA_ARGS__)
+#define holdfast_stats(...) holdfast_stats_current(__VA_ARGS__)
 
 #ifdef __cplusplus
 }

@@ -9,5 +9,6 @@
 #include <holdfast/core/event.hpp>
 #include <holdfast/core/stream.hpp>
 #include <holdfast/graph/graph.hpp>
+#include <holdfast/graph/graph_memory.hpp>
 #include <holdfast/graph/scratch_group.hpp>
 #include <holdfast/pool/pool.hpp>

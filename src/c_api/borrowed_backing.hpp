@@ -12,9 +12,9 @@ namespace holdfast::c_api {
 /// framework gets one of these in front of it.
 class borrowed_backing final : public detail::segment_backing {
  public:
-  borrowed_backing(const driver::device& device, detail::heap& ranges, std::size_t limit,
+  borrowed_backing(const driver::device& device, detail::region_map& regions, std::size_t limit,
                    holdfast_resource& lender)
-      : segment_backing(device, ranges, limit, nullptr), lender_(lender) {}
+      : segment_backing(device, regions, limit, nullptr), lender_(lender) {}
 
  private:
   detail::address allocate(std::size_t size) override {

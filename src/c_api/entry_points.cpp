@@ -5,9 +5,15 @@
 
 #include "defaults.hpp"
 #include "resource.hpp"
+#include "sized_structs.hpp"
 #include "status.hpp"
 
 namespace {
+
+using holdfast::c_api::first_options_size;
+using holdfast::c_api::first_statistics_size;
+using holdfast::c_api::read_sized;
+using holdfast::c_api::write_sized;
 
 using holdfast::c_api::legacy_if_null;
 using holdfast::c_api::required;
@@ -29,13 +35,19 @@ size_t or_default(size_t alignment) {
 
 }  // namespace
 
-holdfast_status holdfast_create(const holdfast_options* options, holdfast_resource** resource) {
+holdfast_status holdfast_create_sized(const holdfast_options* options, size_t size,
+                                      holdfast_resource** resource) {
   return status_of([&] {
     constexpr holdfast_options usual{HOLDFAST_DEVICE, HOLDFAST_ARENA, HOLDFAST_CURRENT_DEVICE, 0,
                                      0};
     auto& made = output(resource, "resource");
-    made = holdfast::c_api::make_resource(options != nullptr ? *options : usual).release();
+    made = holdfast::c_api::make_resource(options != nullptr ? read_sized(*options, size) : usual)
+               .release();
   });
+}
+
+holdfast_status(holdfast_create)(const holdfast_options* options, holdfast_resource** resource) {
+  return holdfast_create_sized(options, first_options_size, resource);
 }
 
 void holdfast_destroy(holdfast_resource* resource) {
@@ -102,11 +114,16 @@ holdfast_status holdfast_record_use(holdfast_resource* resource, holdfast_stream
       [&] { required(resource, "resource").record_use(legacy_if_null(stream), block, bytes); });
 }
 
-holdfast_status holdfast_stats(holdfast_resource* resource, holdfast_statistics* stats) {
+holdfast_status holdfast_stats_sized(holdfast_resource* resource, holdfast_statistics* stats,
+                                     size_t size) {
   return status_of([&] {
     const holdfast::statistics now = required(resource, "resource").stats();
-    required(stats, "stats") = holdfast::c_api::to_c(now);
+    write_sized(holdfast::c_api::to_c(now), required(stats, "stats"), size);
   });
+}
+
+holdfast_status(holdfast_stats)(holdfast_resource* resource, holdfast_statistics* stats) {
+  return holdfast_stats_sized(resource, stats, first_statistics_size);
 }
 
 holdfast_status holdfast_reset_peaks(holdfast_resource* resource) {

@@ -113,9 +113,9 @@ class erased final : public holdfast_resource {
   }
 
   std::shared_ptr<detail::arena_state> make_ahead() {
-    const auto borrow = [this](memory_kind, const driver::device& on, detail::heap& ranges,
+    const auto borrow = [this](memory_kind, const driver::device& on, detail::region_map& regions,
                                std::size_t most, detail::observer*, const arena_options&) {
-      return std::make_unique<borrowed_backing>(on, ranges, most, *this);
+      return std::make_unique<borrowed_backing>(on, regions, most, *this);
     };
     return std::make_shared<detail::arena_state>(
         R::kind, arena_options{.device = device(), .limit = limit()}, borrow);

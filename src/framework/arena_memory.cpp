@@ -43,7 +43,7 @@ free_result arena_memory::free(void* begin, block& freed) noexcept {
 void* arena_memory::allocate(holdfast_stream stream, std::size_t bytes, pool_id pool) {
   const stream_ref named = legacy_if_null(stream);
   try {
-    void* const begin = arena_.bound().allocate(named, bytes, pool);
+    void* const begin = arena_.allocate_bound(named, bytes, pool);
     if (is_traced_) trace_allocation("alloc", begin, bytes, named);
     return begin;
   } catch (const std::bad_alloc&) {

@@ -8,6 +8,7 @@
 #include <holdfast/adaptor/audit.hpp>
 #include <holdfast/adaptor/forwarding.hpp>
 #include <holdfast/adaptor/label.hpp>
+#include <holdfast/platform/scope_guard.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE {
 
@@ -36,12 +37,9 @@ class checking : public detail::intercepting<checking<R>, R> {
   void* take(const detail::call_arguments& call) const {
     void* const block = this->allocate_upstream(call);
     if (block == nullptr) return block;
-    try {
-      accept(audit_->open(block, call.bytes, detail::label_or(call.caller)));
-    } catch (...) {
-      this->deallocate_upstream(block, call);
-      throw;
-    }
+    detail::scope_guard give_back([&] { this->deallocate_upstream(block, call); });
+    accept(audit_->open(block, call.bytes, detail::label_or(call.caller)));
+    give_back.dismiss();
     return block;
   }
 

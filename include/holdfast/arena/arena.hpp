@@ -33,9 +33,8 @@ class basic_arena : public detail::resource_handle<detail::arena_state, Kind> {
   [[nodiscard]] void* allocate_bound(stream_ref stream, std::size_t bytes) const
     requires(Kind == memory_kind::device)
   {
-    detail::bound_blocks& bound = this->state().bound();
-    void* const block = bound.reuse(stream, bytes, detail::no_pool);
-    return block != nullptr ? block : bound.allocate(stream, bytes, detail::no_pool);
+    void* const block = this->state().bound().reuse(stream, bytes, detail::no_pool);
+    return block != nullptr ? block : this->state().allocate_bound(stream, bytes, detail::no_pool);
   }
 
   /// Touches no stream, so the block's own may be gone.
@@ -58,6 +57,10 @@ class basic_arena : public detail::resource_handle<detail::arena_state, Kind> {
 
   /// Every range in address order. Its sums equal `stats()` while no other thread uses the arena.
   std::vector<snapshot_entry> snapshot() const { return this->state().snapshot(); }
+
+  /// Checks the arena's own records: each reserved byte is in exactly one state, and `stats()`
+  /// agrees. Throws `std::logic_error` if not. No other thread may use the arena meanwhile.
+  void validate() const { this->state().validate(); }
 };
 
 using device_arena = basic_arena<memory_kind::device>;

@@ -9,12 +9,9 @@
 #include <vector>
 
 #include <holdfast/arena/bound/bound_blocks.hpp>
-#include <holdfast/arena/host_batches.hpp>
-#include <holdfast/arena/lanes.hpp>
-#include <holdfast/arena/snapshot.hpp>
-#include <holdfast/arena/supply.hpp>
+#include <holdfast/arena/miss_path.hpp>
+#include <holdfast/arena/survey.hpp>
 #include <holdfast/pages/choose_backing.hpp>
-#include <holdfast/placement/painter.hpp>
 #include <holdfast/resource/resource_state.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
@@ -30,9 +27,11 @@ class arena_state final : public resource_state {
     driver::stream_id id;
     if (!driver::is_eager(cuda_, stream.get(), id)) [[unlikely]] {
       block = reuse_in_capture(stream, {size, step});
+    } else if (pending_.awaited.awaits(stream)) [[unlikely]] {
+      return allocate_generally(stream, bytes, alignment);
     } else if (const locked_lane own = lanes_.find(id)) [[likely]] {
       block = own->cache.take(size, step);
-      if (block == nowhere) block = refill(*own, stream, {size, step});
+      if (block == nowhere) block = misses_.refill(*own, stream, {size, step});
       if (block != nowhere) {
         own->unreported.allocated(size);
         if (live_.try_open({block, size}, bytes, wide)) return pointer_to(block);
@@ -50,7 +49,8 @@ class arena_state final : public resource_state {
     driver::stream_id id;
     if (record.is(block_record::listed) || watcher_ != nullptr) [[unlikely]] {
       if (watcher_ == nullptr && free_in_capture(stream, block)) return;
-    } else if (driver::is_eager(cuda_, stream.get(), id)) [[likely]] {
+    } else if (driver::is_eager(cuda_, stream.get(), id) && !pending_.awaited.awaits(stream))
+        [[likely]] {
       if (const locked_lane own = lanes_.find(id)) [[likely]] {
         if (own->cache.put(block)) return own->unreported.freed(block.size);
         if (try_overflow(*own, stream, block)) return;
@@ -76,7 +76,26 @@ class arena_state final : public resource_state {
     if (record) free_generally({}, {address_of(pointer), live_.size_of(record)});
   }
 
-  using backing_maker = std::unique_ptr<backing>(memory_kind, const driver::device&, heap&,
+  /// For what `bound().reuse` could not serve.
+  [[gnu::noinline]] void* allocate_bound(stream_ref stream, std::size_t bytes, pool_id pool) {
+    if (!accept(stream, bytes, placement::wide_unit)) return nullptr;
+    const auto active = driver::scope::current_or(device_.primary().get());
+    graphs_.collect();  // a graph that has ended may have left a lane
+    bound_blocks::request asked = bound_.prepare(stream, bytes, pool);
+    const auto attempt = [&](effort how) { return bound_.find_room(asked, how); };
+    const bool is_for_graph = asked.own->pool != no_pool;
+    return bound_.hand_out(asked, obtain(stream, asked.wanted.size, is_for_graph, attempt), bytes);
+  }
+
+  void record_use(stream_ref stream, const void* pointer, std::size_t bytes) {
+    if (pointer == nullptr || !live_.require(address_of(pointer), bytes).is(block_record::bound)) {
+      return resource_state::record_use(stream, pointer, bytes);
+    }
+    const auto active = driver::scope::current_or(device_.primary().get());
+    bound_.record_use(stream, address_of(pointer));
+  }
+
+  using backing_maker = std::unique_ptr<backing>(memory_kind, const driver::device&, region_map&,
                                                  std::size_t, observer*, const arena_options&);
 
   arena_state(memory_kind kind, const arena_options& options,
@@ -84,19 +103,16 @@ class arena_state final : public resource_state {
       : resource_state(kind, options, block_watcher()),
         plain_sizes_(watcher_ == nullptr ? capacity_ : 0),
         usage_(pending_),
-        backing_(make_backing(kind, device_, heap_, std::min(options.limit, capacity_), watcher_,
-                              options)),
+        backing_(make_backing(kind, device_, heap_.regions, std::min(options.limit, capacity_),
+                              watcher_, options)),
         lanes_(heap_, pending_, usage_, device_.primary(), kind == memory_kind::device,
                backing_->limit()),
         supply_(device_, heap_, lanes_, *backing_, options.initial_size != 0) {
     if (options.initial_size == 0) return;
-    try {
-      const std::size_t bytes = std::min(options.initial_size, backing_->usable_limit());
-      deallocate_sync(allocate_sync(bytes, 1), bytes);
-    } catch (...) {
-      tear_down();
-      throw;
-    }
+    scope_guard undo([&] { tear_down(); });
+    const std::size_t bytes = std::min(options.initial_size, backing_->usable_limit());
+    deallocate_sync(allocate_sync(bytes, 1), bytes);
+    undo.dismiss();
     usage_.reset_peak();
   }
 
@@ -128,16 +144,16 @@ class arena_state final : public resource_state {
 
   void set_limit(std::size_t bytes) {
     const auto active = device_.activate();
-    const std::lock_guard alone(last_step_);
+    const std::lock_guard alone(trimming_);
     const std::size_t most = std::min(bytes, capacity_);
     limit_ = bytes;
     backing_->set_limit(most);
     lanes_.set_limit(most);
     const auto excess = [&] { return std::max(backing_->reserved(), most) - most; };
-    if (excess() != 0) supply_.shrink(excess(), 0);
+    if (excess() != 0) supply_.shrink(excess(), 0, device_wait::allowed);
     if (excess() == 0) return;
-    recover_everything();
-    supply_.shrink(excess(), 0);
+    recover_all(device_wait::allowed);
+    supply_.shrink(excess(), 0, device_wait::allowed);
   }
 
   void reset_peaks() override {
@@ -149,14 +165,16 @@ class arena_state final : public resource_state {
   /// Fences all that the stream has freed.
   void flush(stream_ref stream) {
     const auto active = driver::scope::current_or(device_.primary().get());
-    if (driver::capture_of(stream.get()).state != driver::stream_state::eager) return;
+    if (driver::capture_of(stream.get()).state != eager) return;
+    pending_.fence_earlier_work(stream);
     if (const locked_lane own = lanes_.find(lane::id_of(stream))) {
       lanes_.flush_all(*own, stream);
     }
   }
 
   statistics stats() override {
-    statistics now{.graph_bytes = ledger_.graph_bytes()};
+    graphs_.collect();
+    statistics now{.graph_bytes = graphs_.bytes()};
     lanes_.for_each([&](lane& each) {
       usage_.report(each.unreported);
       now.cached_bytes += each.cache.bytes();
@@ -173,37 +191,18 @@ class arena_state final : public resource_state {
 
   std::vector<snapshot_entry> snapshot() {
     driver::refuse_if_forked();
-    placement::painter<range_state> picture;
-    {
-      const std::lock_guard lock(backing_->mutex);
-      picture.paint(backing_->address_ranges(), range_state::unmapped);
-      for (const auto& [begin, size] : backing_->extents()) {
-        picture.paint(range{begin, size}, range_state::in_use);
-      }
-    }
-    lanes_.for_each([&](lane& each) {
-      std::vector<range> cached;
-      each.cache.list(cached);
-      picture.paint(cached, range_state::cached);
-      picture.paint(each.open->ranges.list(), range_state::pending);
-      picture.paint(each.sealed->ranges.list(), range_state::pending);
+    graphs_.collect();
+    return survey_unused().picture();
+  }
+
+  void validate() {
+    driver::refuse_if_forked();
+    const statistics figures = stats();
+    survey all = survey_unused();
+    blocks_.for_each_live([&](address begin, block_record record, const block_table::slot&) {
+      all.add({begin, live_.size_of(record)}, range_state::in_use);
     });
-    bound_.for_each_lane([&](bound_lane& each) {
-      const auto unless_held = [&](range_state state) {
-        return each.is_held ? range_state::held_by_graph : state;
-      };
-      picture.paint(each.list_free(), unless_held(range_state::cached));
-      for (const delayed_free& freed : each.delayed) {
-        picture.paint(range{freed.block.begin, freed.size}, unless_held(range_state::pending));
-      }
-    });
-    picture.paint(pending_.list(), range_state::pending);
-    picture.paint(ledger_.list_kept(), range_state::held_by_graph);
-    picture.paint(heap_.list(), range_state::free);
-    std::vector<snapshot_entry> entries;
-    picture.visit(
-        [&](range part, range_state state) { entries.push_back({part.begin, part.size, state}); });
-    return entries;
+    all.validate(figures);
   }
 
   void set_access(int ordinal, bool granted) override { backing_->set_access(ordinal, granted); }
@@ -224,8 +223,14 @@ class arena_state final : public resource_state {
     return live_.size_of(bytes, alignment == placement::wide_unit);
   }
 
+  [[gnu::noinline]] void* allocate_generally(maybe_stream stream, std::size_t bytes,
+                                             std::size_t alignment) {
+    if (!accept(stream, bytes, alignment)) return nullptr;
+    return hand_out(stream, find_block(stream, bytes, alignment), bytes, alignment);
+  }
+
   [[gnu::noinline]] void* hand_out(maybe_stream stream, range block, std::size_t bytes,
-                                   std::size_t alignment) override {
+                                   std::size_t alignment) {
     scope_guard give_back([&] { free_generally(stream, block); });
     live_.open(block, bytes, alignment == placement::wide_unit);
     give_back.dismiss();
@@ -233,7 +238,7 @@ class arena_state final : public resource_state {
     return pointer_to(block.begin);
   }
 
-  range keepable_block(const void* pointer, std::size_t bytes) override {
+  range live_block(const void* pointer, std::size_t bytes) override {
     driver::refuse_if_forked();
     const block_record record = live_.require(address_of(pointer), bytes);
     if (record.is(block_record::bound)) {
@@ -242,166 +247,75 @@ class arena_state final : public resource_state {
     return {address_of(pointer), live_.size_of(record)};
   }
 
-  bool record_bound_use(stream_ref stream, address block, std::size_t bytes) override {
-    if (!live_.require(block, bytes).is(block_record::bound)) return false;
-    bound_.record_use(stream, block);
-    return true;
-  }
-
-  void collect_finished() override {
-    collect({}, 64);
-    lanes_.collect_all();
-  }
-
-  /// What a stream may leave unmerged, or unreported.
-  std::size_t most_unmerged() const noexcept {
-    return std::max<std::size_t>(1 << 20, backing_->reserved() / 128);
-  }
-
-  [[gnu::noinline]] address refill(lane& own, stream_ref stream, placement::request wanted) try {
-    // Blocks in the outbox cannot merge, so too many of them would spread the arena.
-    if (own.cache.unmerged_bytes() > most_unmerged() && !batches_.is_filling(own, wanted.size)) {
-      lanes_.flush(own, stream, false);
-    }
-    if (own.unreported.exceeds(most_unmerged())) usage_.report(own.unreported);
-    ++own.refills;
-    address block = lanes_.refill(own, wanted);
-    if (block == nowhere && kind_ != memory_kind::device) block = recycle(own, stream, wanted);
-    if (block == nowhere && supply_.shares_zones()) {
-      wanted.zone = placement::other(wanted.zone);
-      block = lanes_.refill(own, wanted);
-    }
-    return block;
-  } catch (const error&) {
-    return nowhere;  // the general path tries again, and reports
-  }
-
-  /// Takes back the stream's own pinned or managed blocks: first those that are fenced already.
-  address recycle(lane& own, stream_ref stream, const placement::request& wanted) {
-    lanes_.collect(own);
-    const address block = lanes_.refill(own, wanted);
-    if (block != nowhere || batches_.needs_room(own, wanted.size)) return block;
-    lanes_.flush(own, stream, false);
-    lanes_.collect(own);
-    return lanes_.refill(own, wanted);
-  }
-
   [[gnu::noinline]] bool try_overflow(lane& own, stream_ref stream, range block) noexcept {
-    return driver::guarded([&] { overflow(own, stream, block); });
+    return driver::guarded([&] { misses_.overflow(own, stream, block); });
   }
 
-  void overflow(lane& own, stream_ref stream, range block) {
-    lanes_.overflow(own, stream, block);
-    own.unreported.freed(block.size);
-    if (own.unreported.exceeds(most_unmerged())) usage_.report(own.unreported);
-  }
-
-  void free_on(stream_ref stream, range block) override {
-    if (watcher_ != nullptr) watcher_->blocks_removed(pointer_to(block.begin), block.size);
-    overflow(*lanes_.claim(stream), stream, block);
-  }
-
-  void release(range unused) override {
-    if (watcher_ != nullptr) watcher_->blocks_removed(pointer_to(unused.begin), unused.size);
-    heap_.give(unused);
-    usage_.freed(unused.size);
-  }
-
-  address try_allocate(maybe_stream stream, const placement::request& wanted) override {
+  address take(maybe_stream stream, const placement::request& wanted, effort how) override {
     const driver::stream_id id = lane::id_of(stream);
-    const address block = find_block(stream, wanted);
+    const address block = misses_.find(stream, wanted, how);
     if (block == nowhere) return nowhere;
-    if (const locked_lane own = stream ? lanes_.find(id) : locked_lane())
+    if (const locked_lane own = stream ? lanes_.find_to_take(id) : locked_lane()) {
       usage_.report(own->unreported);
+    }
     usage_.allocated(wanted.size);
     return block;
   }
 
-  // Where zones are shared, `refill` has looked for that room in the other one.
-  bool grows_for_batch(const lane& own, std::size_t size) const noexcept {
-    return batches_.needs_room(own, size) && !supply_.shares_zones();
-  }
-
-  /// The miss path, from the cheapest remedy to the dearest.
-  address find_block(maybe_stream stream, const placement::request& wanted) {
-    if (const locked_lane own = lanes_.claim(stream);
-        own && wanted.alignment <= placement::wide_unit) {
-      const address block = own->cache.take(wanted.size, wanted.alignment);
-      if (block != nowhere) return block;
-    }
-    if (stream && grows_for_batch(*lanes_.claim(stream), wanted.size)) {
-      if (const address block = supply_.grow(stream, wanted); block != nowhere) return block;
-    }
-    if (const address block = supply_.search(stream, wanted); block != nowhere) return block;
-    collect(stream, 64);
-    // A device stream can use its own ranges as they are.
-    const bool ordered = stream && kind_ == memory_kind::device;
-    lanes_.collect_all(lane::id_of(ordered ? stream : std::nullopt));
-    if (const address block = supply_.search(stream, wanted); block != nowhere) return block;
-    if (const address block = supply_.grow(stream, wanted); block != nowhere) return block;
-
-    if (const locked_lane own = lanes_.claim(stream)) lanes_.flush_all(*own, *stream);
-    collect(stream, ordered ? 64 : unlimited);  // an ordered stream can adopt the rest as it is
-    lanes_.collect_all();
-    if (const address block = supply_.rearrange(stream, wanted, false); block != nowhere) {
-      return block;
-    }
-    const std::size_t most = backing_->limit();
-    if (wanted.size > most - std::min(most, stats().used_bytes)) return nowhere;
-    lanes_.retire_all_pending();
-    if (ordered) {
-      const auto adopt = [&](range part) { lanes_.adopt(*lanes_.claim(stream), *stream, part); };
-      while (pending_.hand_next_to(*stream, adopt)) {
-        const address block = supply_.search_both_zones(stream, wanted);
-        if (block != nowhere) return block;
-      }
-    }
-    return wait_for_memory(stream, wanted);
-  }
-
-  /// The last step. Other threads go on freeing into their caches meanwhile, hence the rounds.
-  address wait_for_memory(maybe_stream stream, const placement::request& wanted) {
-    const std::lock_guard alone(last_step_);
-    for (int round = 0; round < 32; ++round) {
-      if (round > 0) recover_unfenced();
-      lanes_.retire_all_pending();
-      address block = nowhere;
-      const auto found = [&] {
-        return (block = supply_.search_both_zones(stream, wanted)) != nowhere;
-      };
-      if (!wait_for_limbo(found)) block = supply_.rearrange(stream, wanted, true);
-      if (block != nowhere) return block;
-      const statistics now = stats();
-      if (now.cached_bytes + now.pending_bytes == 0) break;
-    }
-    return supply_.rearrange(stream, wanted, true);
-  }
-
-  bool extend(range next) override {
-    const bool taken = supply_.extend(next);
+  bool extend(range next, effort how) override {
+    const auto make_room = [&] {
+      return how != effort::usual && supply_.shrink(next.size, 0, device_wait::forbidden);
+    };
+    const bool taken = supply_.extend(next) || (make_room() && supply_.extend(next));
     if (taken) usage_.allocated(next.size);
     return taken;
   }
 
-  bool joins(address at) noexcept override { return heap_.regions.joins(at); }
+  bool joins(address at) const noexcept override { return heap_.regions.joins(at); }
+  bool checks_frees() const noexcept override { return true; }
 
-  void shrink(std::size_t keep) override {
-    const std::lock_guard alone(last_step_);
-    if (backing_->reserved() <= keep) return;
-    recover_everything();
-    supply_.shrink(unlimited, keep);
+  void free_on(stream_ref stream, range block) override {
+    if (watcher_ != nullptr) watcher_->blocks_removed(pointer_to(block.begin), block.size);
+    misses_.overflow(*lanes_.claim(stream), stream, block);
   }
 
-  // These two need `last_step_` held.
-  void recover_unfenced() {
+  void release(range unused) override { misses_.release(unused); }
+  void surrender_fenced() override { lanes_.retire_all_pending(); }
+
+  std::size_t surrender_unfenced() override {
     bound_.retire_all();
-    lanes_.recover_unfenced();
+    return lanes_.retire_all_caches();
   }
 
-  void recover_everything() {
-    lanes_.retire_all_pending();
-    recover_unfenced();
-    drain_limbo();
+  void after_device_wait(std::size_t retired) noexcept override {
+    lanes_.after_device_wait(retired);
+  }
+  bool is_changing() const noexcept override { return backing_->is_changing(); }
+  std::size_t reserved_bytes() override { return backing_->reserved(); }
+  void shrink(std::size_t keep, device_wait how) override { supply_.shrink(unlimited, keep, how); }
+
+  survey survey_unused() {
+    std::unique_lock lock(backing_->mutex);
+    survey all(backing_->address_ranges(), backing_->extents());
+    lock.unlock();
+    lanes_.for_each([&](lane& each) {
+      std::vector<range> cached;
+      each.cache.list(cached);
+      all.add(cached, range_state::cached);
+      all.add(each.open->ranges.list(), range_state::pending);
+      all.add(each.sealed->ranges.list(), range_state::pending);
+    });
+    bound_.for_each_lane([&](bound_lane& each) {
+      all.add(each.list_free(), each.is_held ? range_state::held_by_graph : range_state::cached);
+      for (const delayed_free& freed : each.delayed) {
+        all.add({freed.block.begin, freed.size},
+                each.is_held ? range_state::held_by_graph : range_state::pending);
+      }
+    });
+    all.add(pending_.list(), range_state::pending);
+    all.add(graphs_.list(), range_state::held_by_graph);
+    all.add(heap_.list(), range_state::free);
+    return all;
   }
 
   // Unmapping does not wait, and work may still be using blocks that were never freed. If the wait
@@ -410,7 +324,7 @@ class arena_state final : public resource_state {
     driver::clean_up([&] {
       const auto active = device_.activate();
       if (stats().used_bytes != 0) device_.primary().wait_for_all_work();
-      shrink(0);
+      give_back(0, device_wait::allowed);
       backing_->release_all();
     });
   }
@@ -422,9 +336,10 @@ class arena_state final : public resource_state {
   const std::unique_ptr<backing> backing_;
   lanes lanes_;
   supply supply_;
-  const host_batches batches_{kind_ != memory_kind::device, lanes_, *backing_, usage_, supply_};
-  bound_blocks bound_{
-      {*this, ledger_, pending_, blocks_, live_, heap_, usage_, supply_, watcher_, capacity_}};
+  miss_path misses_{{kind_ == memory_kind::device, lanes_, supply_, heap_, *backing_, pending_,
+                     usage_, watcher_}};
+  bound_blocks bound_{{device_.primary(), graphs_, pending_, blocks_, live_, heap_, usage_, supply_,
+                       misses_, watcher_, capacity_}};
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -1,7 +1,7 @@
 // Bounds the bytes that all of an arena's streams hold unfenced.
 //
 // A stream that dies or goes idle strands its cache, because its handle may not be touched. So each
-// stream borrows its cache's budget from here. One that gets none fences every free.
+// stream borrows its cache's share from here. One that gets none fences every free.
 #pragma once
 
 #include <algorithm>
@@ -13,51 +13,48 @@
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
-class allowance {
+class cache_allowance {
  public:
-  explicit allowance(std::size_t arena_limit) noexcept
+  explicit cache_allowance(std::size_t arena_limit) noexcept
       : total_(total_for(arena_limit)),
         step_(std::bit_floor(std::max(total_for(arena_limit) / 1024, placement::unit))) {}
 
   void set_limit(std::size_t arena_limit) noexcept { total_ = total_for(arena_limit); }
 
-  /// Makes `budget` at least `wanted`, if the allowance can spare that.
-  bool raise(std::size_t& budget, std::size_t wanted) noexcept {
-    if (wanted <= budget) return true;
+  /// Makes `share` at least `wanted`, if the allowance can spare that.
+  bool raise(std::size_t& share, std::size_t wanted) noexcept {
+    if (wanted <= share) return true;
     wanted = placement::round_up(wanted, step_);
     const std::size_t total = total_.load(std::memory_order_relaxed);
     if (wanted > total / 2) return false;
-    // Large budgets leave a quarter, so that every stream can still cache small blocks.
+    // Large shares leave a quarter, so that every stream can still cache small blocks.
     const std::size_t ceiling = wanted > total / 64 ? total / 4 * 3 : total;
     std::size_t lent = lent_.load(std::memory_order_relaxed);
     do {
-      if (lent + wanted - budget > ceiling) return false;
-    } while (!lent_.compare_exchange_weak(lent, lent + wanted - budget, std::memory_order_relaxed));
-    budget = wanted;
+      if (lent + wanted - share > ceiling) return false;
+    } while (!lent_.compare_exchange_weak(lent, lent + wanted - share, std::memory_order_relaxed));
+    share = wanted;
     return true;
   }
 
-  /// Takes back what `budget` has beyond `needed`.
-  void lower(std::size_t& budget, std::size_t needed) noexcept {
+  /// Takes back what `share` has beyond `needed`.
+  void lower(std::size_t& share, std::size_t needed) noexcept {
     needed = placement::round_up(needed, step_);
-    if (needed >= budget) return;
-    lent_.fetch_sub(budget - needed, std::memory_order_relaxed);
-    budget = needed;
+    if (needed >= share) return;
+    lent_.fetch_sub(share - needed, std::memory_order_relaxed);
+    share = needed;
   }
 
   /// A cache of `bytes` has lost its stream. They stay lent until a device-wide wait.
-  void strand(std::size_t& budget, std::size_t bytes) noexcept {
-    lent_.fetch_sub(budget - bytes, std::memory_order_relaxed);
+  void strand(std::size_t& share, std::size_t bytes) noexcept {
+    lent_.fetch_sub(share - bytes, std::memory_order_relaxed);
     stranded_ += bytes;
-    budget = 0;
+    share = 0;
   }
 
-  std::size_t stranded() const noexcept { return stranded_; }
-
-  void recover(std::size_t bytes) noexcept {
-    stranded_ -= bytes;
-    lent_.fetch_sub(bytes, std::memory_order_relaxed);
-  }
+  /// Pass the result to `recover` after that wait.
+  std::size_t take_stranded() noexcept { return stranded_.exchange(0); }
+  void recover(std::size_t bytes) noexcept { lent_.fetch_sub(bytes, std::memory_order_relaxed); }
 
  private:
   static std::size_t total_for(std::size_t arena_limit) noexcept {

@@ -9,11 +9,6 @@
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
-/// Note [Arena locks]
-/// In the order in which they may be taken: the last step's, the backing's, a lane table's, a
-/// lane's, the heap's, and then that of the regions or of limbo. No driver call is made under the
-/// heap's or a later one, and only the first is held while waiting for the device.
-/// The ledger's lock is apart from these: under it, only that of the regions or of limbo is taken.
 struct heap {
   region_map regions;
   alignas(64) spin_lock lock;

@@ -10,7 +10,7 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Note [Host batches]
 /// A pinned or managed block comes back only through an event, which costs as much as several
-/// allocations. So a stream that keeps asking fills its outbox with a batch before each event. The
+/// allocations. So a stream that keeps asking gathers a batch before each event. The
 /// arena finds room for that while it has less than two batches a stream to spare.
 struct host_batches {
   const bool enabled;

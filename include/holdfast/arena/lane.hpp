@@ -8,7 +8,7 @@
 
 #include <holdfast/arena/stream_cache.hpp>
 #include <holdfast/arena/usage.hpp>
-#include <holdfast/core/event.hpp>
+#include <holdfast/core/fence.hpp>
 #include <holdfast/driver/capture.hpp>
 #include <holdfast/placement/free_ranges.hpp>
 #include <holdfast/platform/spin_lock.hpp>
@@ -39,15 +39,38 @@ struct alignas(64) lane {
 
   spin_lock lock;
   bool touched = false;
+  bool is_recording = false;  // see Note [Recording]
   driver::stream_id stream = no_stream;
   unreported_usage unreported;
   stream_cache cache;
   std::unique_ptr<generation> open = std::make_unique<generation>();
   std::unique_ptr<generation> sealed = std::make_unique<generation>();
   driver::context context;
-  std::size_t traffic = 0;  // times that it has asked for a budget
+  CUstream handle = nullptr;  // only ever compared
+  std::size_t traffic = 0;    // times that it has asked for an allowance
   std::size_t refills = 0;
   std::atomic<bool> has_pending{false};  // read without the lock, to pass over idle lanes
+};
+
+/// Note [Recording]
+/// Recording an event blocks while the stream's queue is full, so it is done with the lane
+/// unlocked. Others may collect from the lane meanwhile. Nothing may be freed into it, because the
+/// event might not cover that block, so the stream's own calls wait.
+class unlocked_to_record {
+ public:
+  explicit unlocked_to_record(lane& own) noexcept : own_(own) {
+    own_.is_recording = true;
+    own_.lock.unlock();
+  }
+  ~unlocked_to_record() {
+    own_.lock.lock();
+    own_.is_recording = false;
+  }
+  unlocked_to_record(const unlocked_to_record&) = delete;
+  unlocked_to_record& operator=(const unlocked_to_record&) = delete;
+
+ private:
+  lane& own_;
 };
 
 /// A lane with its lock held, or none.

@@ -1,6 +1,9 @@
 // Finds a stream's lane without a shared lock.
 #pragma once
 
+#include <sched.h>
+#include <unistd.h>
+
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -21,29 +24,41 @@ class lane_table {
   }
 
   [[gnu::always_inline]] locked_lane find(driver::stream_id stream) const noexcept {
-    const slot* place = &slots_[slot_of(stream, 0)];
-    for (std::size_t step = 1; place->stream.load(std::memory_order_acquire) != stream; ++step) {
-      if (step == neighbourhood) return {};
-      place = &slots_[slot_of(stream, step)];
+    lane* const guess = guess_for(stream);
+    if (guess == nullptr) return {};
+    locked_lane found(*guess);
+    if (found->is_recording) [[unlikely]] {
+      await_recording(*found, stream);
     }
-    locked_lane found(*place->held);
     if (found->stream != stream) return {};
     found->touched = true;
+    return found;
+  }
+
+  /// For a caller that frees nothing into the lane, and so need not wait. See Note [Recording].
+  locked_lane find_to_take(driver::stream_id stream) const noexcept {
+    lane* const guess = guess_for(stream);
+    if (guess == nullptr) return {};
+    locked_lane found(*guess);
+    if (found->stream != stream) return {};
     return found;
   }
 
   /// Finds the stream's lane, or gives it one. `prepare` readies a lane for its new stream.
   template <class Prepare>
   locked_lane claim(driver::stream_id stream, const Prepare& prepare) {
-    if (locked_lane found = find(stream)) return found;
-    const std::lock_guard one_at_a_time(mutex_);
-    if (locked_lane found = find(stream)) return found;
-    slot& chosen = slots_[choose(stream)];
-    locked_lane taken(*chosen.held);
-    prepare(*taken);
-    taken->stream = stream;
-    chosen.stream.store(stream, std::memory_order_release);
-    return taken;
+    for (;; sched_yield()) {
+      if (locked_lane found = find(stream)) return found;
+      const std::lock_guard one_at_a_time(mutex_);
+      if (guess_for(stream) != nullptr) continue;
+      slot& chosen = slots_[choose(stream)];
+      locked_lane taken(*chosen.held);
+      if (taken->is_recording) continue;
+      prepare(*taken);
+      taken->stream = stream;
+      chosen.stream.store(stream, std::memory_order_release);
+      return taken;
+    }
   }
 
   std::size_t count() const noexcept { return count_.load(std::memory_order_acquire); }
@@ -69,6 +84,24 @@ class lane_table {
     return (placement::hash(stream, 8) + step) % capacity;
   }
 
+  [[gnu::always_inline]] lane* guess_for(driver::stream_id stream) const noexcept {
+    const slot* place = &slots_[slot_of(stream, 0)];
+    for (std::size_t step = 1; place->stream.load(std::memory_order_acquire) != stream; ++step) {
+      if (step == neighbourhood) return nullptr;
+      place = &slots_[slot_of(stream, step)];
+    }
+    return place->held;
+  }
+
+  // A record mostly takes a microsecond, but may take as long as a kernel.
+  [[gnu::noinline]] static void await_recording(lane& locked, driver::stream_id stream) noexcept {
+    for (int tries = 0; locked.is_recording && locked.stream == stream; ++tries) {
+      locked.lock.unlock();
+      tries < 1000 ? sched_yield() : usleep(50);
+      locked.lock.lock();
+    }
+  }
+
   // An empty slot, or else the first whose lane has not been used since it was last considered.
   std::size_t choose(driver::stream_id stream) {
     for (std::size_t i = 0; i < neighbourhood; ++i) {
@@ -81,7 +114,8 @@ class lane_table {
     }
     for (std::size_t i = 0; i < 2 * neighbourhood; ++i) {
       const locked_lane candidate(*slots_[slot_of(stream, i % neighbourhood)].held);
-      if (!std::exchange(candidate->touched, false)) return slot_of(stream, i % neighbourhood);
+      if (!std::exchange(candidate->touched, false) && !candidate->is_recording)
+        return slot_of(stream, i % neighbourhood);
     }
     return slot_of(stream, 0);
   }

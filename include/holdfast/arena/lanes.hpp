@@ -15,7 +15,7 @@
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// A function that is given a lane needs it locked. One that is also given a stream needs the
-/// lane's own, not capturing.
+/// lane's own, not capturing, and may unlock the lane for a while: see Note [Recording].
 class lanes {
  public:
   lanes(heap& shared, pending_frees& pending, usage& used, driver::context primary,
@@ -32,6 +32,8 @@ class lanes {
     return table_.find(id);
   }
 
+  locked_lane find_to_take(driver::stream_id id) const noexcept { return table_.find_to_take(id); }
+
   std::size_t count() const noexcept { return table_.count(); }
 
   void set_limit(std::size_t limit) noexcept { allowance_.set_limit(limit); }
@@ -41,11 +43,12 @@ class lanes {
     if (!stream) return {};
     return table_.claim(lane::id_of(stream), [&](lane& taken) {
       const driver::context context = driver::context::of(stream->get());
-      sweep(taken);
+      collect(taken);
       retire_pending(taken);
       retire_cache(taken);
       if (taken.context != context) taken.open->after = taken.sealed->after = nullptr;
       taken.context = context;
+      taken.handle = stream->get();
       taken.traffic = taken.refills = 0;
     });
   }
@@ -80,15 +83,19 @@ class lanes {
     const bool allowed = make_room(own, block.size);
     if (allowed) own.cache.spill(block.size);
     if (allowed && own.cache.put(block)) return;
-    // Bins that fill the whole budget with other sizes would send every free this way.
+    // Bins that fill the whole allowance with other sizes would send every free this way.
     const bool crowded = !allowed && block.size <= placement::largest_small_block &&
                          own.cache.bytes() > 2 * own.cache.unmerged_bytes();
-    flush(own, stream, crowded, {&block, 1});
+    flush(own, stream, crowded ? with_bins : unmerged_only, {&block, 1});
     allowance_.lower(own.cache.allowance, own.cache.bytes());
   }
 
-  /// Fences the outbox, perhaps the bins, and `blocks` with one event, and merges them.
-  void flush(lane& own, stream_ref stream, bool bins_too, std::span<const range> blocks = {}) {
+  enum extent { unmerged_only, with_bins };
+
+  /// Fences that part of the cache and `blocks` with one event, and merges them.
+  void flush(lane& own, stream_ref stream, extent what = unmerged_only,
+             std::span<const range> blocks = {}) {
+    const bool bins_too = what == with_bins;
     if (blocks.empty() && (bins_too ? own.cache.bytes() : own.cache.unmerged_bytes()) == 0) return;
     record(own, stream);
     const auto give = [&](std::span<const range> freed) {
@@ -99,13 +106,13 @@ class lanes {
     give(blocks);
   }
 
-  /// Leaves the stream holding nothing unfenced, and no budget.
+  /// Leaves the stream holding nothing unfenced, and no allowance.
   void flush_all(lane& own, stream_ref stream) {
-    flush(own, stream, true);
+    flush(own, stream, with_bins);
     allowance_.lower(own.cache.allowance, 0);
   }
 
-  /// Gives the stream a range from limbo that it has been ordered behind.
+  /// Gives the stream a pending range that it has been ordered behind.
   void adopt(lane& own, stream_ref stream, range part) {
     record(own, stream);
     own.open->ranges.give(part, heap_.regions.zone_at(part.begin), heap_.regions);
@@ -113,7 +120,7 @@ class lanes {
   }
 
   /// Frees for everyone what the lane's completed events cover. Does not wait.
-  void sweep(lane& any) {
+  void collect(lane& any) {
     usage_.report(any.unreported);
     if (!free_if_complete(*any.sealed)) return;
     if (free_if_complete(*any.open)) {
@@ -129,22 +136,25 @@ class lanes {
       const locked_lane locked(each);
       if (each.stream == except) return;
       allowance_.lower(each.cache.allowance, each.cache.bytes());
-      sweep(each);
+      collect(each);
     });
   }
 
-  /// Moves every fenced range to limbo, where it can be waited for without a lock.
+  /// Moves every fenced range to the pending frees, where it can be waited for without a lock.
   void retire_all_pending() {
-    for_each([&](lane& each) { retire_pending(each); });
+    for_each([&](lane& each) {
+      usage_.report(each.unreported);
+      retire_pending(each);
+    });
   }
 
-  /// Moves every cache to limbo too, and waits device-wide if anything there is unfenced.
-  void recover_unfenced() {
+  /// Moves every cache there too, unfenced. Pass the result to `after_device_wait`.
+  std::size_t retire_all_caches() {
     for_each([&](lane& each) { retire_cache(each); });
-    const std::size_t stranded = allowance_.stranded();
-    pending_.wait_for_unfenced();
-    allowance_.recover(stranded);
+    return allowance_.take_stranded();
   }
+
+  void after_device_wait(std::size_t retired) noexcept { allowance_.recover(retired); }
 
   /// Locks each lane in turn.
   template <class Visitor>
@@ -157,7 +167,7 @@ class lanes {
 
  private:
   // Streams that come and go with little traffic strand nothing.
-  static constexpr std::size_t traffic_to_earn_a_budget = 32;
+  static constexpr std::size_t traffic_to_earn_an_allowance = 32;
 
   // With the default alignment no range is split in three, so this then does not throw.
   address take(lane& own, const placement::request& wanted) {
@@ -171,13 +181,19 @@ class lanes {
 
   // Only the arena's own context is covered by its device-wide wait.
   bool make_room(lane& own, std::size_t bytes) noexcept {
-    return ++own.traffic > traffic_to_earn_a_budget && own.context == primary_ &&
+    return ++own.traffic > traffic_to_earn_an_allowance && own.context == primary_ &&
            allowance_.raise(own.cache.allowance, own.cache.bytes() + bytes);
   }
 
   static void record(lane& own, stream_ref stream) {
-    if (!own.open->after) own.open->after = std::make_shared<event>(own.context);
-    own.open->after->record(stream);
+    // An event that a sealed or a pending batch waits for must stay where it is.
+    fence after = own.open->after.use_count() == 1 ? own.open->after : nullptr;
+    {
+      const unlocked_to_record unlocked(own);
+      if (!after) after = event_stock::take(own.context);
+      after->record(stream);
+    }
+    own.open->after = std::move(after);
     own.has_pending.store(true, std::memory_order_relaxed);
   }
 
@@ -192,9 +208,9 @@ class lanes {
   void retire_pending(lane& any) {
     for (generation* each : {any.sealed.get(), any.open.get()}) {
       if (each->ranges.bytes() == 0) continue;
-      pending_frees::queue batch = pending_frees::prepare(each->ranges.list());
-      batch.front().work.fences.reserve(1);
-      batch.front().work.fences.push_back(std::move(each->after));
+      pending_frees::queue batch =
+          pending_frees::prepare(each->ranges.list(), prior_work(each->after));
+      each->after = nullptr;
       send_to_pending(any, std::move(batch), each->ranges.bytes());
       each->ranges.clear();
     }
@@ -204,9 +220,9 @@ class lanes {
   void retire_cache(lane& any) {
     const std::size_t bytes = any.cache.bytes();
     if (bytes != 0) {
-      pending_frees::queue batch = pending_frees::prepare({});
+      pending_frees::queue batch =
+          pending_frees::prepare({}, pending_.awaited.work_on(any.handle, any.stream, primary_));
       any.cache.list(batch.front().ranges);
-      batch.front().work.unfenced.push_back(primary_);
       const auto discard = [](std::span<const range>) {};
       any.cache.empty_unmerged(discard);
       any.cache.empty_bins(discard);
@@ -217,6 +233,7 @@ class lanes {
 
   void send_to_pending(lane& from, pending_frees::queue batch, std::size_t bytes) noexcept {
     usage_.report(from.unreported);
+    batch.front().stream = from.stream;
     pending_.add(std::move(batch));
     usage_.allocated(bytes);
   }
@@ -227,7 +244,7 @@ class lanes {
   usage& usage_;
   const driver::context primary_;
   const bool reuses_frees_;
-  alignas(64) allowance allowance_;
+  alignas(64) cache_allowance allowance_;
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

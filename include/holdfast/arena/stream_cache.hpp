@@ -13,15 +13,15 @@
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
-/// Bins hold small blocks that the stream may take at once. The outbox holds blocks on their way to
-/// a merge. With `reuses_frees` off, for memory that the CPU touches, a freed block only ever
-/// enters the outbox and is never taken from there.
+/// Bins hold small blocks that the stream may take at once. Other blocks stay in a list of unmerged
+/// ones until the next merge. With `reuses_frees` off, for memory that the CPU touches, a freed
+/// block only ever enters that list, and is never taken from there.
 class stream_cache {
  public:
-  explicit stream_cache(bool reuses_frees, std::size_t first_budget = 0) noexcept
-      : budget(first_budget), reuses_frees_(reuses_frees) {}
+  explicit stream_cache(bool reuses_frees, std::size_t first_allowance = 0) noexcept
+      : allowance(first_allowance), reuses_frees_(reuses_frees) {}
 
-  std::size_t budget;  // on `bytes`; see `allowance`
+  std::size_t allowance;  // for `bytes`; see `cache_allowance`
 
   std::size_t bytes() const noexcept { return bytes_; }
   std::size_t unmerged_bytes() const noexcept { return unmerged_bytes_; }
@@ -42,7 +42,7 @@ class stream_cache {
 
   /// False if the block does not fit.
   [[gnu::always_inline]] bool put(range block) noexcept {
-    if (bytes_ + block.size > budget) return false;
+    if (bytes_ + block.size > allowance) return false;
     if (reuses_frees_ && block.size <= placement::largest_small_block) return stock(block);
     if (unmerged_count_ == unmerged_.size()) return false;
     earlier_[unmerged_count_] =
@@ -72,7 +72,7 @@ class stream_cache {
     return extra;
   }
 
-  /// If the bin for this size is full, moves what fits of half of it to the outbox.
+  /// If the bin for this size is full, moves what fits of half of it to the unmerged blocks.
   void spill(std::size_t size) noexcept {
     if (size > placement::largest_small_block) return;
     const unsigned index = size_class::of(size);
@@ -148,7 +148,7 @@ class stream_cache {
   std::array<std::uint8_t, size_class::count> counts_{};
   std::array<std::uint8_t, size_class::count> refills_{};
   std::array<range, 128> unmerged_{};
-  // Where in the outbox to look for a size, and where to look after that. Only hints.
+  // Where in `unmerged_` to look for a size, and where to look after that. Only hints.
   std::array<std::uint8_t, 64> latest_{};
   std::array<std::uint8_t, 128> earlier_{};
   std::array<std::array<address, bin_depth>, size_class::count> bins_{};

@@ -1,14 +1,17 @@
 // Makes room for a block: finds it among the free ranges, or changes what the backing holds.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <mutex>
 #include <type_traits>
+#include <vector>
 
 #include <holdfast/arena/bound/bound_lane.hpp>
 #include <holdfast/arena/lanes.hpp>
 #include <holdfast/core/resource.hpp>
 #include <holdfast/pages/backing.hpp>
+#include <holdfast/resource/memory_source.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
@@ -28,21 +31,21 @@ class supply {
 
   /// A quick look at what is free for the stream.
   address search(maybe_stream stream, const placement::request& wanted) {
-    return search(stream, wanted, some_effort, shares_zones());
+    return search(stream, wanted, some_runs, shares_zones());
   }
 
   address search_both_zones(maybe_stream stream, const placement::request& wanted) {
-    return search(stream, wanted, some_effort, true);
+    return search(stream, wanted, some_runs, true);
   }
 
   address grow(maybe_stream stream, const placement::request& wanted) {
     const driver::stream_id id = lane::id_of(stream);
     const auto in_own_space = [&](const auto& step) {
-      const locked_lane own = stream ? lanes_.find(id) : locked_lane();
+      const locked_lane own = stream ? lanes_.find_to_take(id) : locked_lane();
       const std::lock_guard held(heap_.lock);
       return step(lanes_.space_of(own.get()), heap_.ranges);
     };
-    return grow(wanted, nullptr, in_own_space, [&] { return search(stream, wanted); });
+    return grow(wanted, nullptr, in_own_space);
   }
 
   /// A quick look at what is free in the lane and in the heap.
@@ -51,7 +54,7 @@ class supply {
     own.merge_cache(heap_.regions, true);
     const std::lock_guard held(heap_.lock);
     const std::size_t before = own.ranges.bytes();
-    const address block = take(space_of(own), wanted, some_effort, shares_zones());
+    const address block = take(space_of(own), wanted, some_runs, shares_zones());
     if (block != nowhere) own.count_borrowed(own.ranges.bytes() + wanted.size - before);
     return block;
   }
@@ -71,17 +74,14 @@ class supply {
       }
       return result;
     };
-    return grow(wanted, is_apart ? &own : nullptr, in_own_space,
-                [&] { return borrow(own, wanted); });
+    return grow(wanted, is_apart ? &own : nullptr, in_own_space);
   }
 
   /// Looks everywhere, then gives up idle extents until a new one fits. Live blocks never move.
-  address rearrange(maybe_stream stream, const placement::request& wanted, bool may_wait) {
-    address block = search(stream, wanted, all_effort, true);
-    if (block == nowhere && may_wait) block = grow(stream, wanted);
-    while (block == nowhere && (may_wait || backing_.maps_pages()) && shrink(wanted.size, 0)) {
-      block = grow(stream, wanted);
-    }
+  address rearrange(maybe_stream stream, const placement::request& wanted, device_wait how) {
+    address block = search(stream, wanted, all_runs, true);
+    if (block == nowhere) block = grow(stream, wanted);
+    while (block == nowhere && shrink(wanted.size, 0, how)) block = grow(stream, wanted);
     return block;
   }
 
@@ -96,27 +96,32 @@ class supply {
       const range fresh =
           add_memory([&] { return backing_.extend({next.begin + free, next.size - free}); });
       if (fresh.size == 0) return false;
-      try {
-        heap_.give(fresh);
-      } catch (...) {
-        backing_.undo(fresh, growing);
-        throw;
-      }
+      undo_on_failure(fresh, growing, [&] { heap_.give(fresh); });
       lock.lock();
     }
     return shared.take_from({next.begin, shared.free_after(next.begin)}, {next.size}) != nowhere;
   }
 
-  /// See `backing::shrink`.
-  bool shrink(std::size_t enough, std::size_t keep) {
+  /// Gives back extents that are free for everyone, from the top down, until `enough` bytes are
+  /// gone. Keeps at least `keep` reserved. Returns whether any went.
+  bool shrink(std::size_t enough, std::size_t keep, device_wait how) {
+    if (how == device_wait::forbidden && !backing_.maps_pages()) return false;
     const auto active = device_.activate();
-    return backing_.shrink(enough, keep);
+    std::unique_lock lock(backing_.mutex);
+    std::vector<range> idle = take_idle_extents(enough, keep);
+    const bool any = !idle.empty();
+    const scope_guard keep_the_rest([&] {
+      for (const range extent : idle) driver::guarded([&] { heap_.give(extent); });
+    });
+    for (; !idle.empty(); idle.pop_back()) backing_.release(idle.back(), lock);
+    backing_.release_addresses();
+    return any;
   }
 
  private:
   // How many ranges a search may try to join across owners, before growth and before failure.
-  static constexpr std::size_t some_effort = 16;
-  static constexpr std::size_t all_effort = placement::free_space<region_map>::every_run;
+  static constexpr std::size_t some_runs = 16;
+  static constexpr std::size_t all_runs = placement::free_space<region_map>::every_run;
 
   using space = placement::free_space<region_map>;
 
@@ -124,50 +129,84 @@ class supply {
     return {{&own.ranges, &heap_.ranges}, heap_.regions};
   }
 
-  address search(maybe_stream stream, const placement::request& wanted, std::size_t effort,
+  address search(maybe_stream stream, const placement::request& wanted, std::size_t runs,
                  bool both_zones) {
     const locked_lane own = lanes_.claim(stream);
-    if (own) lanes_.flush(*own, *stream, false);
+    if (own) lanes_.flush(*own, *stream);
     const std::lock_guard lock(heap_.lock);
-    return take(lanes_.space_of(own.get()), wanted, effort, both_zones);
+    return take(lanes_.space_of(own.get()), wanted, runs, both_zones);
   }
 
-  static address take(const space& free, placement::request wanted, std::size_t effort,
+  static address take(const space& free, placement::request wanted, std::size_t runs,
                       bool both_zones) {
-    const address block = free.take(wanted, effort);
+    const address block = free.take(wanted, runs);
     if (block != nowhere || !both_zones) return block;
     wanted.zone = placement::other(wanted.zone);
-    return free.take(wanted, effort);
+    return free.take(wanted, runs);
   }
 
   /// `in_own_space(step)` calls `step` under the locks, with the caller's free space and the part
   /// of it that gets new memory.
-  template <class InOwnSpace, class Search>
-  address grow(const placement::request& wanted, const void* owner, const InOwnSpace& in_own_space,
-               const Search& search_again) {
+  template <class InOwnSpace>
+  address grow(const placement::request& wanted, const void* owner,
+               const InOwnSpace& in_own_space) {
     const backing::widener widen = [&](range gap) {
       return in_own_space([&](const space& free, auto&) { return free.run_around(gap); });
     };
     std::unique_lock lock(backing_.mutex);
     // Another thread may have grown the arena already, or may take the planned neighbours.
-    address block = search_again();
+    address block = in_own_space(
+        [&](const space& free, auto&) { return take(free, wanted, some_runs, shares_zones()); });
     while (block == nowhere) {
-      const range fresh = add_memory([&] { return backing_.grow(wanted, widen, owner); });
+      const range fresh = add_memory([&] { return backing_.grow(wanted, widen, owner, lock); });
       if (fresh.size == 0) break;
-      try {
+      undo_on_failure(fresh, lock, [&] {
         block = in_own_space([&](const space& free, placement::free_ranges& gainer) {
           const range run = free.run_around(fresh);
           free.reserve(1);
           gainer.give(fresh, wanted.zone, heap_.regions);
           return free.take_from(run, wanted);
         });
-      } catch (...) {
-        const auto active = device_.activate();
-        backing_.undo(fresh, lock);
-        throw;
-      }
+      });
     }
     return block;
+  }
+
+  template <class Step>
+  void undo_on_failure(range fresh, std::unique_lock<std::mutex>& lock, const Step& step) {
+    scope_guard undo([&] {
+      driver::guarded([&] {
+        const auto active = device_.activate();
+        backing_.release(fresh, lock);
+      });
+    });
+    step();
+    undo.dismiss();
+  }
+
+  /// Needs the backing locked.
+  std::vector<range> take_idle_extents(std::size_t enough, std::size_t keep) {
+    const auto& extents = backing_.extents();
+    const std::lock_guard lock(heap_.lock);
+    std::vector<range> holes = heap_.ranges.list();
+    std::sort(holes.begin(), holes.end(), [](range a, range b) { return a.begin > b.begin; });
+    std::vector<range> idle;
+    std::vector<range> hole_of;
+    std::size_t total = 0;
+    for (const range hole : holes) {
+      for (auto at = extents.lower_bound(hole.end()); at != extents.begin() && total < enough;) {
+        --at;
+        const range extent{at->first, at->second};
+        if (extent.begin < hole.begin) break;
+        if (extent.end() > hole.end() || backing_.reserved() - total - extent.size < keep) continue;
+        idle.push_back(extent);
+        hole_of.push_back(hole);
+        total += extent.size;
+      }
+    }
+    heap_.ranges.reserve(idle.size() + 1);
+    for (std::size_t i = 0; i < idle.size(); ++i) heap_.ranges.cut(hole_of[i].begin, idle[i]);
+    return idle;
   }
 
   template <class Step>

@@ -24,20 +24,21 @@ struct unreported_usage {
   }
 };
 
-/// With one stream the peak is exact. With more, it is off by at most the others' drift.
-/// Whatever enters or leaves limbo counts as allocated or freed then, and is subtracted here.
+/// With one stream the peak is exact. With more, it is off by at most what the others have not
+/// reported. Whatever enters or leaves the pending frees counts as allocated or freed then, and is
+/// subtracted here.
 class alignas(64) usage {
  public:
   explicit usage(const pending_frees& pending) noexcept : pending_(pending) {}
 
-  void report(unreported_usage& drift) noexcept {
-    const std::ptrdiff_t before = total_.fetch_add(drift.net, std::memory_order_relaxed);
-    const std::size_t reached = less_pending(before + drift.highest);
+  void report(unreported_usage& change) noexcept {
+    const std::ptrdiff_t before = total_.fetch_add(change.net, std::memory_order_relaxed);
+    const std::size_t reached = less_pending(before + change.highest);
     std::size_t known = peak();
     while (reached > known &&
            !peak_.compare_exchange_weak(known, reached, std::memory_order_relaxed)) {
     }
-    drift = {};
+    change = {};
   }
 
   void allocated(std::size_t bytes) noexcept {

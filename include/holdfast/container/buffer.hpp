@@ -152,12 +152,9 @@ class buffer {
 
   void reallocate(std::size_t count) {
     T* const fresh = allocate(count);
-    try {
-      copy(fresh, data_, size_);
-    } catch (...) {
-      deallocate(fresh, count);
-      throw;
-    }
+    detail::scope_guard give_back([&] { deallocate(fresh, count); });
+    copy(fresh, data_, size_);
+    give_back.dismiss();
     deallocate(std::exchange(data_, fresh), std::exchange(capacity_, count));
   }
 

@@ -6,8 +6,8 @@
 #include <span>
 
 #include <holdfast/container/kept_stream.hpp>
-#include <holdfast/core/event.hpp>
-#include <holdfast/driver/capture.hpp>
+#include <holdfast/core/capturing_thread.hpp>
+#include <holdfast/core/fence.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
@@ -18,7 +18,14 @@ Word word_at(std::span<const std::byte> pattern, std::size_t offset) noexcept {
   return word;
 }
 
+/// Call before queueing a buffer's work.
+inline void note_if_captured(stream_ref stream) {
+  driver::capture now;
+  if (driver::is_capturing(driver::api(), stream.get(), now)) capturing_thread::add_to(now);
+}
+
 inline void queue_copy(stream_ref stream, void* to, const void* from, std::size_t bytes) {
+  note_if_captured(stream);
   driver::api().memory_copy(reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from),
                             bytes, stream.get());
 }
@@ -47,6 +54,7 @@ inline void queue_long_fill(stream_ref stream, CUdeviceptr to, std::size_t count
 inline void queue_fill(stream_ref stream, void* block, std::size_t count,
                        std::span<const std::byte> pattern) {
   const driver::table& cuda = driver::api();
+  note_if_captured(stream);
   const auto to = reinterpret_cast<CUdeviceptr>(block);
   const std::size_t size = pattern.size();
   const auto repeats_every = [&](std::size_t period) {
@@ -64,13 +72,14 @@ inline void queue_fill(stream_ref stream, void* block, std::size_t count,
   }
 }
 
-/// Refuses a wait that would invalidate a capture. An eager stream may join one.
+/// Refuses a wait that would invalidate a capture. An eager stream may join one, but only a capture
+/// that this thread works in: a stranger's would swallow the stream's work, and could not end.
 inline void require_orderable(const kept_stream& earlier, const kept_stream& later) {
   using enum driver::stream_state;
   const driver::capture from = earlier.with([&] { return driver::capture_of(earlier.get()); });
   const driver::capture to = later.with([&] { return driver::capture_of(later.get()); });
-  const bool joins =
-      from.state == capturing && to.state == eager && later.get() != CU_STREAM_LEGACY;
+  const bool joins = from.state == capturing && to.state == eager &&
+                     later.get() != CU_STREAM_LEGACY && capturing_thread::own().works_in == from.id;
   const bool same = from.state == to.state &&
                     (from.state == eager || (from.state == capturing && from.id == to.id));
   if (joins || same) return;

@@ -1,56 +1,77 @@
-// A short-lived thread, for work that a driver callback may not do itself.
+// A short-lived thread, for work that a driver callback may not do itself, or that may block.
 #pragma once
 
 #include <pthread.h>
-#include <unistd.h>
 
 #include <atomic>
+#include <chrono>
+#include <condition_variable>
 #include <cstdlib>
-#include <functional>
-#include <memory>
-#include <new>
+#include <mutex>
 #include <utility>
 
 #include <holdfast/driver/api.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
-class background {
+/// Runs one function on a thread of its own, on request. Make it with `new`, and never destroy it.
+class background_task {
  public:
-  using job = std::unique_ptr<std::function<void()>>;
-
-  /// Runs and destroys `work` on a new thread. Once the process is exiting, the job is left undone
-  /// and undestroyed, since the driver is about to go.
-  static void run(job work) noexcept {
-    [[maybe_unused]] static const int registered = std::atexit(wait_at_exit);
-    std::function<void()>* const handed_over = work.release();
-    ++running_;
-    pthread_t thread{};
-    if (!exiting_ && pthread_create(&thread, nullptr, main, handed_over) == 0) {
-      pthread_detach(thread);
-      return;
+  explicit background_task(void (*work)()) noexcept : work_(work) {
+    static const int registered = std::atexit(finish_all);
+    static_cast<void>(registered);
+    for (next_ = all_; !all_.compare_exchange_weak(next_, this);) {
     }
-    --running_;
-    if (!exiting_) diagnose(severity::error, "holdfast: no thread to release a graph's memory");
+  }
+
+  /// The function runs once more from its start, unless the process is exiting or has no thread to
+  /// spare. It allocates nothing.
+  void request() noexcept {
+    const std::lock_guard lock(mutex_);
+    is_due_ = !is_exiting_;
+    if (is_running_ || !is_due_) return;
+    pthread_t thread{};
+    is_running_ = pthread_create(&thread, nullptr, main, this) == 0;
+    if (is_running_) pthread_detach(thread);
+  }
+
+  /// Whether it is idle, or becomes so within that time.
+  bool finishes_within(std::chrono::milliseconds time) {
+    std::unique_lock lock(mutex_);
+    return finished_.wait_for(lock, time, [&] { return !is_running_; });
   }
 
  private:
   static void* main(void* argument) {
-    job work(static_cast<std::function<void()>*>(argument));
-    driver::guarded(*work);
-    work.reset();
-    --running_;
+    background_task& self = *static_cast<background_task*>(argument);
+    std::unique_lock lock(self.mutex_);
+    while (std::exchange(self.is_due_, false) && !is_exiting_) {
+      lock.unlock();
+      driver::guarded(self.work_);
+      lock.lock();
+    }
+    self.is_running_ = false;
+    self.finished_.notify_all();
     return nullptr;
   }
 
-  // A job may be waiting for a stream that never finishes, so this wait is bounded.
-  static void wait_at_exit() {
-    exiting_ = true;
-    for (int ms = 0; ms < 5000 && running_ > 0 && !driver::forked(); ++ms) usleep(1000);
+  // The driver is about to go. A task may be waiting for a stream that never finishes.
+  static void finish_all() {
+    if (driver::forked()) return;
+    is_exiting_ = true;
+    for (background_task* each = all_; each != nullptr; each = each->next_) {
+      each->finishes_within(std::chrono::seconds(5));
+    }
   }
 
-  static inline std::atomic<int> running_{0};
-  static inline std::atomic<bool> exiting_{false};
+  static inline std::atomic<background_task*> all_{nullptr};
+  static inline std::atomic<bool> is_exiting_{false};
+  void (*const work_)();
+  background_task* next_ = nullptr;
+  std::mutex mutex_;
+  std::condition_variable finished_;
+  bool is_running_ = false;
+  bool is_due_ = false;
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

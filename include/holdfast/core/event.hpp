@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 
 #include <holdfast/core/stream_ref.hpp>
@@ -16,6 +15,7 @@ class event {
   explicit event(const driver::context& context) : handle_(context) {}
 
   CUevent get() const noexcept { return handle_.get(); }
+  const driver::context& context() const noexcept { return handle_.within(); }
   void record(stream_ref stream) { driver::api().event_record(get(), stream.get()); }
 
   /// Makes the stream's later work wait for the recorded work. The host does not wait.
@@ -39,16 +39,4 @@ class event {
       handle_;
 };
 
-namespace detail {
-
-/// A point in a stream's work that several blocks may wait for. It outlives the stream.
-using fence = std::shared_ptr<event>;
-
-inline fence fence_on(stream_ref eager_stream) {
-  auto made = std::make_shared<event>(driver::context::of(eager_stream.get()));
-  made->record(eager_stream);
-  return made;
-}
-
-}  // namespace detail
 }  // namespace holdfast::inline HOLDFAST_RELEASE

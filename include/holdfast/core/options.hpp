@@ -23,6 +23,7 @@ struct location {
 };
 
 /// Runs when all else has failed, under no lock. It may free memory, and returns true for a retry.
+/// In a capture, allocating on that capture or queueing a buffer's work in it throws the failure.
 using out_of_memory_callback = std::function<bool(const out_of_memory&)>;
 
 struct pool_options {

@@ -3,10 +3,12 @@
 
 #include <cstddef>
 #include <new>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
 #include <holdfast/core/statistics.hpp>
+#include <holdfast/core/stream_ref.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE {
 
@@ -17,6 +19,8 @@ struct shortage {
   statistics stats{};
   std::size_t largest_free_block = 0;  // arenas only: the driver does not tell it for a pool
   std::size_t device_free_bytes = 0;
+  std::optional<stream_ref> stream{};   // none for `allocate_sync`
+  std::optional<cuuint64_t> capture{};  // its id, if the stream is capturing
 };
 
 class [[gnu::visibility("default")]] out_of_memory : public std::bad_alloc {

@@ -123,6 +123,13 @@
     std::size_t*) \
   X(copy_node_read, "cuGraphMemcpyNodeGetParams", CUgraphNode, CUDA_MEMCPY3D*) \
   X(copy_node_write, "cuGraphMemcpyNodeSetParams", CUgraphNode, const CUDA_MEMCPY3D*) \
+  X(kernel_node_read, "cuGraphKernelNodeGetParams_v2", CUgraphNode, CUDA_KERNEL_NODE_PARAMS*) \
+  X(kernel_node_write, "cuGraphKernelNodeSetParams_v2", CUgraphNode, \
+    const CUDA_KERNEL_NODE_PARAMS*) \
+  X(function_parameter, "cuFuncGetParamInfo", CUfunction, std::size_t, std::size_t*, std::size_t*) \
+  X(kernel_parameter, "cuKernelGetParamInfo", CUkernel, std::size_t, std::size_t*, std::size_t*) \
+  X(executable_write_kernel, "cuGraphExecKernelNodeSetParams_v2", CUgraphExec, CUgraphNode, \
+    const CUDA_KERNEL_NODE_PARAMS*) \
   X(executable_launch, "cuGraphLaunch", CUgraphExec, CUstream) \
   X(executable_upload, "cuGraphUpload", CUgraphExec, CUstream) \
   X(executable_update, "cuGraphExecUpdate_v2", CUgraphExec, CUgraph, CUgraphExecUpdateResultInfo*) \

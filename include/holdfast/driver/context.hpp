@@ -26,6 +26,15 @@ class context {
     return context(handle);
   }
 
+  /// The driver may refuse to say, for a stream whose capture has failed.
+  static context of_or(CUstream stream, const context& fallback) {
+    try {
+      return of(stream);
+    } catch (const error&) {
+      return fallback;
+    }
+  }
+
   CUcontext get() const noexcept { return handle_; }
   explicit operator bool() const noexcept { return handle_ != nullptr; }
   bool operator==(const context& other) const noexcept {

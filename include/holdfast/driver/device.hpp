@@ -7,6 +7,7 @@
 #include <string>
 
 #include <holdfast/driver/context.hpp>
+#include <holdfast/platform/scope_guard.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE {
 
@@ -59,12 +60,9 @@ class device {
     if (const CUresult code = api().primary_retain.raw(&handle, ordinal_)) {
       fail(api().primary_retain.name, code, ordinal_);
     }
-    try {
-      primary_ = context(handle);
-    } catch (...) {
-      release();
-      throw;
-    }
+    detail::scope_guard undo([&] { release(); });
+    primary_ = context(handle);
+    undo.dismiss();
   }
   ~device() { release(); }
   device(const device&) = delete;

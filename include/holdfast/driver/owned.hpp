@@ -31,6 +31,7 @@ class owned {
   }
 
   Handle get() const noexcept { return handle_; }
+  const driver::context& within() const noexcept { return context_; }
   bool alive() const noexcept { return context_.alive(); }
 
  private:

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -31,14 +32,16 @@ struct free_point {
   CUgraphNode last_node = nullptr;
   std::vector<CUgraphNode> other_last_nodes;
 
-  static free_point at(const driver::capture& now) {
-    if (now.width == 0) return {now.id, nullptr, {}};
-    return {now.id, now.frontier[0], {now.frontier + 1, now.frontier + now.width}};
-  }
-
-  /// No later node of that capture follows it; only later captures do.
-  static free_point after_all_of(cuuint64_t capture) noexcept {
-    return {capture, reinterpret_cast<CUgraphNode>(~std::uintptr_t{0}), {}};
+  /// The stream's work so far becomes part of the point.
+  void add(const driver::capture& now) {
+    capture = now.id;
+    for (std::size_t i = 0; i < now.width; ++i) {
+      if (last_node == nullptr) {
+        last_node = now.frontier[i];
+      } else if (last_node != now.frontier[i]) {
+        other_last_nodes.push_back(now.frontier[i]);
+      }
+    }
   }
 
   /// Whether nothing has been captured on the stream since, which needs no look at the graph.
@@ -64,22 +67,42 @@ struct history {
 
 class capture_order {
  public:
-  /// Calls `use(follows)`, where `follows(point)` says whether the stream's next node will come
-  /// after a point of this capture, and makes no driver call.
-  template <class Use>
-  auto from_next_node(const driver::capture& now, const Use& use) {
-    const std::lock_guard lock(mutex_);
-    const history past = before_next(now);
-    // All ancestors have been read by now, so a node that is unknown is none of them.
-    const auto finished = [&](CUgraphNode node) {
-      const auto known = nodes_.find(node);
-      return known != nodes_.end() && past.includes(known->second.own);
-    };
-    return use([&](const free_point& point) {
-      return (point.last_node == nullptr || finished(point.last_node)) &&
-             std::all_of(point.other_last_nodes.begin(), point.other_last_nodes.end(), finished);
-    });
-  }
+  /// Where a stream's next node will be. It keeps the order locked.
+  class position {
+   public:
+    position(capture_order& order, const driver::capture& now)
+        : order_(order), lock_(order.mutex_), capture_(now.id), past_(order.before_next(now)) {}
+
+    cuuint64_t capture() const noexcept { return capture_; }
+
+    /// A node of the point, which is in this capture, that the next node will not come after.
+    std::optional<chain_step> first_unfollowed(const free_point& point) {
+      if (const auto found = unless_followed(point.last_node)) return found;
+      for (CUgraphNode node : point.other_last_nodes) {
+        if (const auto found = unless_followed(node)) return found;
+      }
+      return {};
+    }
+
+    /// Calls `visitor` with the last step that the next node follows, on each chain that it does.
+    template <class Visitor>
+    void for_each_chain(const Visitor& visitor) const {
+      visitor(past_.own);
+      for (const chain_step each : *past_.others) visitor(each);
+    }
+
+   private:
+    std::optional<chain_step> unless_followed(CUgraphNode node) {
+      if (node == nullptr) return {};
+      const chain_step place = order_.learn(node).own;
+      return past_.includes(place) ? std::nullopt : std::optional(place);
+    }
+
+    capture_order& order_;
+    const std::lock_guard<std::mutex> lock_;
+    const cuuint64_t capture_;
+    const history past_;
+  };
 
  private:
   history before_next(const driver::capture& now) {

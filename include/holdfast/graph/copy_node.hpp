@@ -9,7 +9,8 @@
 #include <string>
 #include <vector>
 
-#include <holdfast/driver/scopes.hpp>
+#include <holdfast/graph/nodes.hpp>
+#include <holdfast/platform/scope_guard.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE {
 
@@ -37,15 +38,13 @@ struct copy_change {
 /// Refers to a copy node of a graph that someone else owns. An update that throws changes nothing.
 class copy_node {
  public:
+  static constexpr CUgraphNodeType type = CU_GRAPH_NODE_TYPE_MEMCPY;
+
   explicit copy_node(CUgraphNode node) : node_(node) {
     if (!is_copy(node)) throw std::invalid_argument("holdfast: the node is not a copy node");
   }
 
-  static bool is_copy(CUgraphNode node) {
-    CUgraphNodeType type{};
-    driver::api().node_type(node, &type);
-    return type == CU_GRAPH_NODE_TYPE_MEMCPY;
-  }
+  static bool is_copy(CUgraphNode node) { return detail::type_of(node) == type; }
 
   CUgraphNode get() const noexcept { return node_; }
 
@@ -82,12 +81,9 @@ class copy_node {
     const CUDA_MEMCPY3D before = read();
     const CUDA_MEMCPY3D after = changed(before, change);
     driver::api().copy_node_write(node_, &after);
-    try {
-      then(after);
-    } catch (...) {
-      driver::api().copy_node_write.or_report(node_, &before);
-      throw;
-    }
+    detail::scope_guard take_back([&] { driver::api().copy_node_write.or_report(node_, &before); });
+    then(after);
+    take_back.dismiss();
   }
 
   bool offer(CUgraphExec executable, const CUDA_MEMCPY3D& copy) const {
@@ -103,10 +99,10 @@ class copy_node {
     return copy;
   }
 
-  static copy_operand operand(CUmemorytype type, const void* host, CUdeviceptr device,
+  static copy_operand operand(CUmemorytype kind, const void* host, CUdeviceptr device,
                               CUarray array) noexcept {
-    if (type == CU_MEMORYTYPE_ARRAY) return {type, nullptr, array};
-    return {type, type == CU_MEMORYTYPE_HOST ? host : reinterpret_cast<const void*>(device)};
+    if (kind == CU_MEMORYTYPE_ARRAY) return {kind, nullptr, array};
+    return {kind, kind == CU_MEMORYTYPE_HOST ? host : reinterpret_cast<const void*>(device)};
   }
 
   static const char* unsupported_shape(const CUDA_MEMCPY3D& c) noexcept {
@@ -150,15 +146,7 @@ class copy_node {
 
 /// In the driver's order, which for a capture is the order of the calls. Child graphs are not read.
 inline std::vector<copy_node> copy_nodes(CUgraph graph) {
-  std::size_t count = 0;
-  driver::api().graph_nodes(graph, nullptr, &count);
-  std::vector<CUgraphNode> nodes(count);
-  if (count != 0) driver::api().graph_nodes(graph, nodes.data(), &count);
-  std::vector<copy_node> copies;
-  for (CUgraphNode node : nodes) {
-    if (copy_node::is_copy(node)) copies.emplace_back(node);
-  }
-  return copies;
+  return detail::nodes_of<copy_node>(graph);
 }
 
 inline std::string to_string(const copy_operand& operand) {

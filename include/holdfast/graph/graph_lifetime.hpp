@@ -1,4 +1,4 @@
-// The one object whose life is a graph's life. Resources hang their holds on it.
+// The one object whose life is a graph's life.
 #pragma once
 
 #include <memory>
@@ -8,111 +8,110 @@
 #include <utility>
 #include <vector>
 
-#include <holdfast/graph/capture_order.hpp>
-#include <holdfast/pending/pending_frees.hpp>
+#include <holdfast/graph/graph_share.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
-/// What one resource keeps for one keeper. It may die in a driver callback, so its destructor
-/// makes no CUDA call.
-class hold {
+/// Owned by a `holdfast::graph`, by a `graph_memory`, or by a CUDA user object, which the driver
+/// passes on to every clone, executable and launch. Thread-safe.
+class graph_lifetime {
  public:
-  virtual ~hold() = default;
-  /// The memory must also outlast this work.
-  virtual void outlast(const prior_work& launches) = 0;
-};
+  graph_lifetime() = default;
+  graph_lifetime(const graph_lifetime&) = delete;
+  graph_lifetime& operator=(const graph_lifetime&) = delete;
 
-/// Owned by a `holdfast::graph`, or by a CUDA user object, which the driver passes on to every
-/// clone, executable and launch.
-class keeper {
- public:
-  keeper() = default;
-  keeper(const keeper&) = delete;
-  keeper& operator=(const keeper&) = delete;
-
-  ~keeper() {
-    if (!capture_ || driver::forked()) return;
+  /// It may run in a driver callback, so it makes no CUDA call and allocates nothing.
+  ~graph_lifetime() {
+    if (driver::forked()) {
+      new (&shares_) std::vector<std::shared_ptr<graph_share>>;  // their locks may be held for good
+      return;
+    }
+    for (std::shared_ptr<graph_share>& each : shares_) each->destination->add(std::move(each));
+    if (!capture_) return;
     const std::lock_guard lock(known().mutex);
-    known().keepers.erase(*capture_);
+    known().lifetimes.erase(*capture_);
   }
 
-  /// Makes the keeper of a capture that has just begun. The caller owns it.
-  static std::shared_ptr<keeper> for_new(const driver::capture& capture) {
-    return enrol(std::make_shared<keeper>(), capture);
+  /// The capture's lifetime. A new one is the caller's to own.
+  static std::shared_ptr<graph_lifetime> owned_by_caller(const driver::capture& capture) {
+    if (auto found = look_up(capture.id)) return found;
+    return enrol(std::make_shared<graph_lifetime>(), capture);
   }
 
-  /// The keeper of any capture. If there is none yet, the capture's graph gets one.
-  static std::shared_ptr<keeper> of(const driver::capture& capture) {
-    if (auto found = lookup(capture.id)) return found;
+  /// The capture's lifetime. A new one is owned by the capture's graph.
+  static std::shared_ptr<graph_lifetime> of(const driver::capture& capture) {
+    if (auto found = look_up(capture.id)) return found;
     return enrol(owned_by(capture.graph), capture);
   }
 
-  static std::shared_ptr<keeper> owned_by(CUgraph graph) {
-    auto made = std::make_shared<keeper>();
+  static std::shared_ptr<graph_lifetime> owned_by(CUgraph graph) {
+    auto made = std::make_shared<graph_lifetime>();
     share_with(graph, made);
     return made;
   }
 
   /// Gives the graph a reference to `kept`, in a user object that the graph owns.
-  static CUuserObject share_with(CUgraph graph, const std::shared_ptr<keeper>& kept) {
-    using reference = std::shared_ptr<keeper>;
+  static CUuserObject share_with(CUgraph graph, const std::shared_ptr<graph_lifetime>& kept) {
+    using reference = std::shared_ptr<graph_lifetime>;
     auto owned = std::make_unique<reference>(kept);
     const auto drop = [](void* held) { delete static_cast<reference*>(held); };
     CUuserObject object = nullptr;
     driver::api().object_create(&object, owned.get(), drop, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
     [[maybe_unused]] const reference* dropped_by_the_driver = owned.release();
-    try {
-      driver::api().graph_retain_object(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
-    } catch (...) {
-      driver::api().object_release.or_report(object, 1);
-      throw;
-    }
+    scope_guard release([&] { driver::api().object_release.or_report(object, 1); });
+    driver::api().graph_retain_object(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
+    release.dismiss();
     return object;
   }
 
-  /// The hold of the resource that `key` names; `make` is called if there is none.
-  template <class Make>
-  hold& hold_of(const void* key, const Make& make) {
+  /// The share of the resource that these two belong to.
+  std::shared_ptr<graph_share> share_of(ended_graphs& destination, pending_frees& pending) {
     const std::lock_guard lock(mutex_);
-    for (const auto& [owner, existing] : holds_) {
-      if (owner == key) return *existing;
+    for (const auto& each : shares_) {
+      if (each->destination == &destination) return each;
     }
-    holds_.reserve(holds_.size() + 1);
-    return *holds_.emplace_back(key, make()).second;
+    shares_.push_back(std::make_shared<graph_share>(graph_share{&destination, &pending, order_}));
+    destination.expect_one();
+    return shares_.back();
   }
 
-  /// The keeper of the capture's scratch group, or null.
-  keeper* group() {
+  /// What names the capture's scratch group, or null.
+  std::shared_ptr<const void> group() {
     const std::lock_guard lock(mutex_);
-    return group_.get();
+    return group_;
   }
 
   /// False if the capture is in another group already.
-  bool join(const std::shared_ptr<keeper>& group) {
+  bool join(const std::shared_ptr<const void>& group) {
     const std::lock_guard lock(mutex_);
     if (!group_) group_ = group;
     return group_ == group;
   }
 
-  bool holds_anything() {
+  /// The memory must also outlast these. An owner calls it as it lets go.
+  void outlast(const launches& made) noexcept {
     const std::lock_guard lock(mutex_);
-    return !holds_.empty() || group_;
+    for (const auto& each : shares_) {
+      launches& known = each->launched;
+      // With two owners, neither's event covers the other's launches.
+      if (known.last && made.last) known.unfenced_in = made.last->context();
+      if (made.unfenced_in) known.unfenced_in = made.unfenced_in;
+      if (!known.last) known.last = made.last;
+    }
   }
 
-  void outlast(const prior_work& launches) {
+  /// The stream has left the capture. See Note [Late fences].
+  void fence_earlier_work(stream_ref stream) {
     const std::lock_guard lock(mutex_);
-    for (const auto& entry : holds_) entry.second->outlast(launches);
-    if (group_) group_->outlast(launches);
+    for (const auto& each : shares_) each->pending->fence_earlier_work(stream);
   }
-
-  capture_order order;
 
  private:
   // A shortcut only. Where a shared object has a copy of its own, it misses, and the capture gets
-  // a second keeper.
+  // a second lifetime.
   struct directory {
     std::mutex mutex;
-    std::unordered_map<cuuint64_t, std::weak_ptr<keeper>> keepers;
+    std::unordered_map<cuuint64_t, std::weak_ptr<graph_lifetime>> lifetimes;
   };
 
   [[gnu::visibility("default")]] static directory& known() {
@@ -120,16 +119,16 @@ class keeper {
     return *never_destroyed;
   }
 
-  static std::shared_ptr<keeper> lookup(cuuint64_t id) {
+  static std::shared_ptr<graph_lifetime> look_up(cuuint64_t id) {
     const std::lock_guard lock(known().mutex);
-    const auto found = known().keepers.find(id);
-    return found != known().keepers.end() ? found->second.lock() : nullptr;
+    const auto found = known().lifetimes.find(id);
+    return found != known().lifetimes.end() ? found->second.lock() : nullptr;
   }
 
-  static std::shared_ptr<keeper> enrol(const std::shared_ptr<keeper>& made,
-                                       const driver::capture& capture) {
+  static std::shared_ptr<graph_lifetime> enrol(const std::shared_ptr<graph_lifetime>& made,
+                                               const driver::capture& capture) {
     const std::lock_guard lock(known().mutex);
-    const auto [entry, added] = known().keepers.try_emplace(capture.id, made);
+    const auto [entry, added] = known().lifetimes.try_emplace(capture.id, made);
     if (added) made->capture_ = capture.id;
     auto first = entry->second.lock();
     return first ? first : made;
@@ -137,8 +136,9 @@ class keeper {
 
   std::mutex mutex_;
   std::optional<cuuint64_t> capture_;
-  std::shared_ptr<keeper> group_;
-  std::vector<std::pair<const void*, std::unique_ptr<hold>>> holds_;
+  std::shared_ptr<const void> group_;
+  const std::shared_ptr<capture_order> order_ = std::make_shared<capture_order>();
+  std::vector<std::shared_ptr<graph_share>> shares_;
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <stdexcept>
 
 #include <holdfast/graph/graph_lifetime.hpp>
@@ -21,24 +20,13 @@ class scratch_group {
       throw std::invalid_argument("holdfast: only a capturing stream can join a scratch group");
     }
     const relaxed_capture_scope relaxed;
-    if (!detail::keeper::of(capture)->join(shared_keeper())) {
+    if (!detail::graph_lifetime::of(capture)->join(name_)) {
       throw std::invalid_argument("holdfast: this capture is in another scratch group");
     }
   }
 
  private:
-  std::shared_ptr<detail::keeper> shared_keeper() const {
-    const std::lock_guard lock(state_->mutex);
-    auto keeper = state_->keeper.lock();
-    if (!keeper) state_->keeper = keeper = std::make_shared<detail::keeper>();
-    return keeper;
-  }
-
-  struct state {
-    std::mutex mutex;
-    std::weak_ptr<detail::keeper> keeper;
-  };
-  std::shared_ptr<state> state_ = std::make_shared<state>();
+  std::shared_ptr<const void> name_ = std::make_shared<char>();
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE

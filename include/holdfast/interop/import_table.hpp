@@ -8,6 +8,7 @@
 #include <utility>
 
 #include <holdfast/driver/api.hpp>
+#include <holdfast/platform/scope_guard.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
@@ -30,14 +31,11 @@ class [[gnu::visibility("default")]] import_table {
     CUmemoryPool pool = nullptr;
     driver::api().pool_import(&pool, reinterpret_cast<void*>(std::intptr_t{descriptor}),
                               CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
-    try {
-      pool_count& count = pools_[pool];
-      ++count.imports;
-      ++count.users;
-    } catch (...) {
-      driver::api().pool_destroy.or_report(pool);
-      throw;
-    }
+    scope_guard undo([&] { driver::api().pool_destroy.or_report(pool); });
+    pool_count& count = pools_[pool];
+    undo.dismiss();
+    ++count.imports;
+    ++count.users;
     return pool;
   }
 
@@ -53,12 +51,9 @@ class [[gnu::visibility("default")]] import_table {
   CUdeviceptr map(const key& name, CUmemPoolPtrExportData allocation) {
     const std::lock_guard lock(mutex_);
     mapping& found = mappings_[name];
-    try {
-      if (found.users == 0) driver::api().pool_import_block(&found.begin, name.first, &allocation);
-    } catch (...) {
-      mappings_.erase(name);
-      throw;
-    }
+    scope_guard undo([&] { mappings_.erase(name); });
+    if (found.users == 0) driver::api().pool_import_block(&found.begin, name.first, &allocation);
+    undo.dismiss();
     ++found.users;
     return found.begin;
   }

@@ -98,15 +98,14 @@ class imported_pool_state {
     const auto active = device_.activate();
     const CUdeviceptr begin =
         import_table::instance().map({pool_.get(), block.origin}, block.allocation);
-    try {
-      std::size_t size = 0;
-      driver::api().allocation_range(nullptr, &size, begin);
-      if (block.offset <= size && block.bytes <= size - block.offset) return begin;
+    scope_guard undo([&] { driver::guarded([&] { unmap(block.origin); }); });
+    std::size_t size = 0;
+    driver::api().allocation_range(nullptr, &size, begin);
+    if (block.offset > size || block.bytes > size - block.offset) {
       throw std::invalid_argument("holdfast: the block reaches past the exported allocation");
-    } catch (...) {
-      unmap(block.origin);
-      throw;
     }
+    undo.dismiss();
+    return begin;
   }
 
   void unmap(std::uint64_t origin) const {

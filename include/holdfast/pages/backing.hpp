@@ -10,9 +10,9 @@
 #include <mutex>
 #include <vector>
 
-#include <holdfast/arena/heap.hpp>
 #include <holdfast/core/observer.hpp>
 #include <holdfast/driver/device.hpp>
+#include <holdfast/pages/region_map.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
@@ -21,8 +21,15 @@ class backing {
  public:
   virtual ~backing() = default;
 
-  /// Guards the extents. Hold it around `grow`, `extend`, `undo` and `extents`.
-  std::mutex mutex;
+  /// Guards the extents. Hold it around `grow`, `extend`, the releases and `extents`. Those that
+  /// are given the lock let go of it around a driver call that may block.
+  mutable std::mutex mutex;
+
+  /// Whether such a call is under way. Its memory counts as reserved, and is in no range.
+  bool is_changing() const noexcept {
+    const std::lock_guard lock(mutex);
+    return changes_ != 0;
+  }
 
   /// Widens a range by the free neighbours that the caller may use.
   using widener = std::function<range(range)>;
@@ -30,7 +37,8 @@ class backing {
   /// New memory that, with its usable free neighbours, fits the request. It is not yet in the
   /// heap. Empty if the limit or the driver refuses. Where the backing can, an `owner` gets it in
   /// addresses in which nobody else grows.
-  virtual range grow(const placement::request& wanted, const widener& widen, const void* owner) = 0;
+  virtual range grow(const placement::request& wanted, const widener& widen, const void* owner,
+                     std::unique_lock<std::mutex>& lock) = 0;
   /// Likewise, but it must begin at `next.begin`.
   virtual range extend(range /*next*/) { return {}; }
   /// If not, extents are separate allocations, and giving one back waits for the device.
@@ -85,45 +93,52 @@ class backing {
     announce(extents_);
   }
 
-  /// Gives back extents that are free for everyone, from the top down, until `enough` bytes are
-  /// gone. Keeps at least `keep` reserved. Returns whether any went.
-  bool shrink(std::size_t enough, std::size_t keep) {
-    std::unique_lock lock(mutex);
-    std::vector<range> idle = take_idle_extents(enough, keep);
-    const bool any = !idle.empty();
-    try {
-      for (; !idle.empty(); idle.pop_back()) release(idle.back().begin, lock);
-    } catch (...) {
-      for (const range extent : idle) heap_.give(extent);
-      throw;
+  /// Gives the driver whole extents that no work uses. One that fails is still there.
+  void release(range whole_extents, std::unique_lock<std::mutex>& lock) {
+    for (address at = whole_extents.begin; at != whole_extents.end();) {
+      auto extent = extents_.extract(at);
+      const range going{at, extent.mapped()};
+      const placement::zone where = spans_.zone_at(at);
+      scope_guard put_back([&] { extents_.insert(std::move(extent)); });
+      maps_pages() ? give_back(going) : unlocked(lock, [&] { give_back(going); });
+      put_back.dismiss();
+      reserved_ -= going.size;
+      if (listener_) listener_(going, where, false);
+      at = going.end();
     }
-    after_shrink();
-    return any;
   }
 
-  /// Gives back fresh memory that the heap could not take.
-  void undo(range fresh, std::unique_lock<std::mutex>& lock) {
-    for (address at = fresh.begin; at != fresh.end();) {
-      const std::size_t size = extents_.at(at);
-      release(at, lock);
-      at += size;
-    }
-  }
+  /// Gives back reserved addresses in which no extent is left.
+  virtual void release_addresses() {}
 
   /// For destruction: live blocks go too. No work may be using any of it.
   void release_all() {
     std::unique_lock lock(mutex);
-    while (!extents_.empty()) release(extents_.begin()->first, lock);
-    after_shrink();
+    while (!extents_.empty()) release({extents_.begin()->first, extents_.begin()->second}, lock);
+    release_addresses();
   }
 
  protected:
-  backing(const driver::device& device, heap& ranges, std::size_t limit, std::size_t granule)
-      : device_(device), heap_(ranges), granule_(granule), limit_(limit) {}
+  backing(const driver::device& device, region_map& regions, std::size_t limit, std::size_t granule)
+      : device_(device), spans_(regions), granule_(granule), limit_(limit) {}
 
   /// If it throws, the extent is still there.
   virtual void give_back(range extent) = 0;
-  virtual void after_shrink() {}
+
+  /// Runs `step` without the lock. Meanwhile `coming` more bytes count as reserved.
+  template <class Step>
+  auto unlocked(std::unique_lock<std::mutex>& lock, const Step& step, std::size_t coming = 0)
+      -> decltype(step()) {
+    ++changes_;
+    reserved_ += coming;
+    lock.unlock();
+    const scope_guard relock([&] {
+      lock.lock();
+      reserved_ -= coming;
+      --changes_;
+    });
+    return step();
+  }
 
   void record(std::map<address, std::size_t>& made) noexcept {
     for (const auto& [begin, size] : made) reserved_ += size;
@@ -133,54 +148,15 @@ class backing {
   }
 
   const driver::device& device_;
-  heap& heap_;
+  region_map& spans_;
   const std::size_t granule_;  // every extent is a multiple of it
 
  private:
   void announce(const std::map<address, std::size_t>& made) const noexcept {
     if (!listener_) return;
     for (const auto& [begin, size] : made) {
-      listener_({begin, size}, heap_.regions.zone_at(begin), true);
+      listener_({begin, size}, spans_.zone_at(begin), true);
     }
-  }
-
-  std::vector<range> take_idle_extents(std::size_t enough, std::size_t keep) {
-    const std::lock_guard lock(heap_.lock);
-    std::vector<range> holes = heap_.ranges.list();
-    std::sort(holes.begin(), holes.end(), [](range a, range b) { return a.begin > b.begin; });
-    std::vector<range> idle;
-    std::vector<range> hole_of;
-    std::size_t total = 0;
-    for (const range hole : holes) {
-      for (auto at = extents_.lower_bound(hole.end()); at != extents_.begin() && total < enough;) {
-        --at;
-        const range extent{at->first, at->second};
-        if (extent.begin < hole.begin) break;
-        if (extent.end() > hole.end() || reserved() - total - extent.size < keep) continue;
-        idle.push_back(extent);
-        hole_of.push_back(hole);
-        total += extent.size;
-      }
-    }
-    heap_.ranges.reserve(idle.size() + 1);
-    for (std::size_t i = 0; i < idle.size(); ++i) heap_.ranges.cut(hole_of[i].begin, idle[i]);
-    return idle;
-  }
-
-  void release(address begin, std::unique_lock<std::mutex>& lock) {
-    auto extent = extents_.extract(begin);
-    const placement::zone where = heap_.regions.zone_at(begin);
-    if (!maps_pages()) lock.unlock();
-    try {
-      give_back({begin, extent.mapped()});
-    } catch (...) {
-      if (!lock) lock.lock();
-      extents_.insert(std::move(extent));
-      throw;
-    }
-    if (!lock) lock.lock();
-    reserved_ -= extent.mapped();
-    if (listener_) listener_({begin, extent.mapped()}, where, false);
   }
 
   std::map<address, std::size_t> extents_;
@@ -188,6 +164,7 @@ class backing {
   alignas(64) std::atomic<std::size_t> limit_;
   std::atomic<std::size_t> reserved_{0};
   std::atomic<std::size_t> peak_reserved_{0};
+  int changes_ = 0;
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

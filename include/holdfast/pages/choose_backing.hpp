@@ -9,18 +9,18 @@
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 inline std::unique_ptr<backing> choose_backing(memory_kind kind, const driver::device& device,
-                                               heap& ranges, std::size_t limit, observer* watcher,
-                                               const arena_options& options) {
+                                               region_map& regions, std::size_t limit,
+                                               observer* watcher, const arena_options& options) {
   refuse_option(options.backing != arena_backing::automatic && kind != memory_kind::device,
                 "backing", "is for device arenas");
   refuse_option(options.prefetch && kind != memory_kind::managed, "prefetch",
                 "is for managed memory");
   const auto active = device.activate();
   if (kind == memory_kind::pinned) {
-    return std::make_unique<pinned_backing>(device, ranges, limit, watcher, options.numa_node);
+    return std::make_unique<pinned_backing>(device, regions, limit, watcher, options.numa_node);
   }
   if (kind == memory_kind::managed) {
-    return std::make_unique<managed_backing>(device, ranges, limit, watcher, options);
+    return std::make_unique<managed_backing>(device, regions, limit, watcher, options);
   }
   constexpr auto mapping = CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
   if (options.backing == arena_backing::mapped) device.require(mapping, "mapping pages");
@@ -29,8 +29,8 @@ inline std::unique_ptr<backing> choose_backing(memory_kind kind, const driver::d
       watcher == nullptr && (options.backing == arena_backing::mapped ||
                              (options.backing == arena_backing::automatic && device.has(mapping) &&
                               limit >= mapped_backing::granule(device)));
-  if (mapped) return std::make_unique<mapped_backing>(device, ranges, limit);
-  return std::make_unique<classic_backing>(device, ranges, limit, watcher);
+  if (mapped) return std::make_unique<mapped_backing>(device, regions, limit);
+  return std::make_unique<classic_backing>(device, regions, limit, watcher);
 }
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -11,13 +11,14 @@
 
 #include <holdfast/core/resource.hpp>
 #include <holdfast/pages/backing.hpp>
+#include <holdfast/pages/map_page.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class mapped_backing final : public backing {
  public:
-  mapped_backing(const driver::device& device, heap& ranges, std::size_t limit)
-      : backing(device, ranges, limit, granule(device)),
+  mapped_backing(const driver::device& device, region_map& regions, std::size_t limit)
+      : backing(device, regions, limit, granule(device)),
         access_{driver::access_for(device.ordinal(), true)} {}
 
   static std::size_t granule(const driver::device& device) {
@@ -27,7 +28,8 @@ class mapped_backing final : public backing {
     return size;
   }
 
-  range grow(const placement::request& wanted, const widener& widen, const void* owner) override {
+  range grow(const placement::request& wanted, const widener& widen, const void* owner,
+             std::unique_lock<std::mutex>&) override {
     if (room() < granule_) return {};
     plan best = cheapest(wanted, widen, owner);
     if (best.needed == nowhere && wanted.size <= room() && add_region(wanted, owner)) {
@@ -55,17 +57,14 @@ class mapped_backing final : public backing {
     if (has_access(ordinal) == granted) return;
     access_.reserve(access_.size() + 1);
     const CUmemAccessDesc change = driver::access_for(ordinal, granted);
-    try {
-      for (const auto& [begin, size] : extents()) {
-        driver::api().page_set_access(begin, size, &change, 1);
-      }
-    } catch (...) {
+    scope_guard undo([&] {
       const CUmemAccessDesc back = driver::access_for(ordinal, !granted);
-      for (const auto& [begin, size] : extents()) {
+      for (const auto& [begin, size] : extents())
         driver::api().page_set_access.raw(begin, size, &back, 1);
-      }
-      throw;
-    }
+    });
+    for (const auto& [begin, size] : extents())
+      driver::api().page_set_access(begin, size, &change, 1);
+    undo.dismiss();
     std::erase_if(access_,
                   [&](const CUmemAccessDesc& each) { return each.location.id == ordinal; });
     if (granted) access_.push_back(change);
@@ -177,12 +176,9 @@ class mapped_backing final : public backing {
       }
       if (size <= std::max(least, granule_)) return false;
     }
-    try {
-      heap_.regions.add({begin, size}, wanted.zone);
-    } catch (...) {
-      driver::api().address_free.or_report(begin, size);
-      throw;
-    }
+    scope_guard undo([&] { driver::api().address_free.or_report(begin, size); });
+    spans_.add({begin, size}, wanted.zone);
+    undo.dismiss();
     regions_.push_back({{begin, size}, wanted.zone, owner});
     ++regions_in_process_;
     return true;
@@ -211,50 +207,30 @@ class mapped_backing final : public backing {
       pages.emplace(at, std::min(largest_page(), target.end() - at));
     }
     auto next = pages.begin();
-    const auto roll_back = [&] {
+    scope_guard roll_back([&] {
       for (auto page = pages.begin(); page != next; ++page) {
         driver::api().page_unmap.or_report(page->first, page->second);
       }
-    };
-    try {
-      while (next != pages.end() && map_page({next->first, next->second})) ++next;
-      if (next != pages.end() ||
-          !driver::api().page_set_access.unless(CUDA_ERROR_OUT_OF_MEMORY, target.begin, target.size,
-                                                access_.data(), access_.size())) {
-        roll_back();
-        return false;
-      }
-    } catch (...) {
-      roll_back();
-      throw;
+    });
+    while (next != pages.end() && map_page({next->first, next->second}, properties_)) ++next;
+    if (next != pages.end() ||
+        !driver::api().page_set_access.unless(CUDA_ERROR_OUT_OF_MEMORY, target.begin, target.size,
+                                              access_.data(), access_.size())) {
+      return false;
     }
+    roll_back.dismiss();
     record(pages);
     return true;
   }
 
-  // The mapping keeps the page alive, so its handle is not stored.
-  bool map_page(range page) const {
-    const driver::table& cuda = driver::api();
-    CUmemGenericAllocationHandle handle{};
-    if (!cuda.page_create.unless(CUDA_ERROR_OUT_OF_MEMORY, &handle, page.size, &properties_, 0)) {
-      return false;
-    }
-    const CUresult mapped = cuda.page_map.raw(page.begin, page.size, 0, handle, 0);
-    cuda.page_release.or_report(handle);
-    if (mapped != CUDA_SUCCESS && mapped != CUDA_ERROR_OUT_OF_MEMORY) {
-      driver::fail(cuda.page_map.name, mapped);
-    }
-    return mapped == CUDA_SUCCESS;
-  }
-
   void give_back(range extent) override { driver::api().page_unmap(extent.begin, extent.size); }
 
-  void after_shrink() override {
+  void release_addresses() override {
     for (std::size_t i = regions_.size(); i-- > 0;) {
       const range span = regions_[i].span;
       if (extents().lower_bound(span.begin) != extents().lower_bound(span.end())) continue;
       driver::api().address_free(span.begin, span.size);
-      heap_.regions.remove(span.begin);
+      spans_.remove(span.begin);
       regions_.erase(regions_.begin() + static_cast<std::ptrdiff_t>(i));
       --regions_in_process_;
     }

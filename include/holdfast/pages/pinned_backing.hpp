@@ -15,6 +15,7 @@
 #include <stdexcept>
 #include <string>
 
+#include <holdfast/pages/host_pages.hpp>
 #include <holdfast/pages/segment_backing.hpp>
 #include <holdfast/platform/host_memory.hpp>
 
@@ -22,9 +23,9 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class pinned_backing final : public segment_backing {
  public:
-  pinned_backing(const driver::device& device, heap& ranges, std::size_t limit, observer* watcher,
-                 std::optional<int> numa_node)
-      : segment_backing(device, ranges, limit, watcher, page_size(),
+  pinned_backing(const driver::device& device, region_map& regions, std::size_t limit,
+                 observer* watcher, std::optional<int> numa_node)
+      : segment_backing(device, regions, limit, watcher, page_size(),
                         can_register(device) ? huge_page : placement::unit),
         registers_(can_register(device)),
         node_was_chosen_(numa_node.has_value()),
@@ -54,6 +55,7 @@ class pinned_backing final : public segment_backing {
 
   address allocate(std::size_t size) override {
     if (!host_can_spare(size)) return nowhere;
+    if (watcher_ == nullptr && host_pages_.are_needed_for(size)) return host_pages_.allocate(size);
     const driver::table& cuda = driver::api();
     if (!registers_) {
       void* made = nullptr;
@@ -86,6 +88,7 @@ class pinned_backing final : public segment_backing {
   }
 
   void free(range segment) override {
+    if (host_pages_.free(segment)) return;
     void* const begin = reinterpret_cast<void*>(segment.begin);
     if (!registers_) return driver::api().host_free(begin);
     driver::api().host_unregister(begin);
@@ -142,10 +145,11 @@ class pinned_backing final : public segment_backing {
     while (started > 0) pthread_join(helpers[--started], nullptr);
   }
 
-  bool registers_;
-  bool has_registered_ = false;
+  std::atomic<bool> registers_;
+  std::atomic<bool> has_registered_{false};
   const bool node_was_chosen_;
   const int node_;
+  host_pages host_pages_{device_, node_};
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

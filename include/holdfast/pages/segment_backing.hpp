@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <map>
 #include <optional>
@@ -15,16 +16,18 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class segment_backing : public backing {
  public:
-  range grow(const placement::request& wanted, const widener&, const void*) override {
-    const std::size_t padding = wanted.alignment > alignment_ ? wanted.alignment - alignment_ : 0;
+  range grow(const placement::request& wanted, const widener&, const void*,
+             std::unique_lock<std::mutex>& lock) override {
+    const std::size_t padding = wanted.alignment - std::min(wanted.alignment, alignment_.load());
     const std::size_t least = placement::round_up(wanted.size + padding, granule_);
     if (least > room()) return {};
     // Segments grow with the arena, but a large request gets no more than it needs.
     const std::size_t usual = std::min({reserved() / 8, limit() / 64, std::size_t{64} << 20});
     const std::size_t size = std::min(placement::round_up(std::max(least, usual), huge_page),
                                       placement::round_down(room(), granule_));
-    const range made = add(size, wanted.zone);
-    return made.size == 0 && size != least ? add(least, wanted.zone) : made;
+    const range made = add(size, wanted.zone, lock);
+    return made.size == 0 && size != least && least <= room() ? add(least, wanted.zone, lock)
+                                                              : made;
   }
 
   bool maps_pages() const noexcept override { return false; }
@@ -40,27 +43,31 @@ class segment_backing : public backing {
  protected:
   static constexpr std::size_t huge_page = 2 << 20;
 
-  segment_backing(const driver::device& device, heap& ranges, std::size_t limit, observer* watcher,
-                  std::size_t granule = placement::unit, std::size_t alignment = placement::unit)
-      : backing(device, ranges, limit, granule), alignment_(alignment), watcher_(watcher) {}
+  segment_backing(const driver::device& device, region_map& regions, std::size_t limit,
+                  observer* watcher, std::size_t granule = placement::unit,
+                  std::size_t alignment = placement::unit)
+      : backing(device, regions, limit, granule), alignment_(alignment), watcher_(watcher) {}
 
-  /// `nowhere` if memory is short.
+  /// Several threads may be in these two. It gives `nowhere` if memory is short.
   virtual address allocate(std::size_t size) = 0;
   virtual void free(range segment) { driver::api().memory_free(segment.begin); }
 
-  std::size_t alignment_;  // of what `allocate` gives
+  std::atomic<std::size_t> alignment_;  // of what `allocate` gives
+  observer* const watcher_;
 
  private:
-  range add(std::size_t size, placement::zone where) {
+  range add(std::size_t size, placement::zone where, std::unique_lock<std::mutex>& lock) {
     std::map<address, std::size_t> made{{0, size}};
-    const address begin = allocate(size);
+    const auto make = [&] {
+      const address fresh = allocate(size);
+      if (fresh == nowhere) return nowhere;
+      scope_guard undo([&] { driver::guarded([&] { free({fresh, size}); }); });
+      spans_.add({fresh, size}, where);
+      undo.dismiss();
+      return fresh;
+    };
+    const address begin = unlocked(lock, make, size);
     if (begin == nowhere) return {};
-    try {
-      heap_.regions.add({begin, size}, where);
-    } catch (...) {
-      free({begin, size});
-      throw;
-    }
     auto entry = made.extract(0);
     entry.key() = begin;
     made.insert(std::move(entry));
@@ -71,44 +78,37 @@ class segment_backing : public backing {
 
   // The region goes first: once the segment is freed, another thread may be given its address.
   void give_back(range segment) override {
-    const placement::zone where = heap_.regions.zone_at(segment.begin);
-    heap_.regions.remove(segment.begin);
+    const placement::zone where = spans_.zone_at(segment.begin);
+    spans_.remove(segment.begin);
     if (watcher_ != nullptr) watcher_->segment_removed(reinterpret_cast<void*>(segment.begin));
-    try {
-      free(segment);
-    } catch (...) {
-      heap_.regions.add(segment, where);
-      throw;
-    }
+    scope_guard put_back([&] { driver::guarded([&] { spans_.add(segment, where); }); });
+    free(segment);
+    put_back.dismiss();
   }
-
-  observer* const watcher_;
 };
 
 /// cuMemAlloc segments, which legacy IPC, older MPI builds and Compute Sanitizer understand.
 class classic_backing final : public segment_backing {
  public:
-  classic_backing(const driver::device& device, heap& ranges, std::size_t limit, observer* watcher)
-      : segment_backing(device, ranges, limit, watcher) {}
+  classic_backing(const driver::device& device, region_map& regions, std::size_t limit,
+                  observer* watcher)
+      : segment_backing(device, regions, limit, watcher) {}
 
   // The driver's grant is between two contexts, so it covers all of the device's plain allocations.
   void set_access(int ordinal, bool granted) override {
-    const std::lock_guard lock(mutex);
+    const std::lock_guard lock(peers_mutex_);
     if (peers_.contains(ordinal) == granted) return;
     segment_backing::set_access(ordinal, granted);
     const driver::device& peer = peers_.try_emplace(ordinal, ordinal).first->second;
-    try {
-      const auto active = peer.activate();
-      driver::api().context_enable_peer.unless(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED,
-                                               device_.primary().get(), 0);
-    } catch (...) {
-      peers_.erase(ordinal);
-      throw;
-    }
+    scope_guard undo([&] { peers_.erase(ordinal); });
+    const auto active = peer.activate();
+    driver::api().context_enable_peer.unless(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED,
+                                             device_.primary().get(), 0);
+    undo.dismiss();
   }
 
   bool accessible_from(int ordinal) override {
-    const std::lock_guard lock(mutex);
+    const std::lock_guard lock(peers_mutex_);
     return ordinal == device_.ordinal() || peers_.contains(ordinal);
   }
 
@@ -119,14 +119,15 @@ class classic_backing final : public segment_backing {
                                                                                         : nowhere;
   }
 
+  std::mutex peers_mutex_;
   std::map<int, driver::device> peers_;
 };
 
 class managed_backing final : public segment_backing {
  public:
-  managed_backing(const driver::device& device, heap& ranges, std::size_t limit, observer* watcher,
-                  const arena_options& options)
-      : segment_backing(device, ranges, limit, watcher), preferred_(options.preferred_location) {
+  managed_backing(const driver::device& device, region_map& regions, std::size_t limit,
+                  observer* watcher, const arena_options& options)
+      : segment_backing(device, regions, limit, watcher), preferred_(options.preferred_location) {
     if (options.prefetch) prefetcher_.emplace(device.primary());
   }
 
@@ -139,13 +140,10 @@ class managed_backing final : public segment_backing {
     }
     const void* segment = reinterpret_cast<void*>(begin);
     const location home = preferred_.value_or(location::device(device_.ordinal()));
-    try {
-      if (preferred_) advise(device_, segment, size, CU_MEM_ADVISE_SET_PREFERRED_LOCATION, home);
-      if (prefetcher_) prefetch(device_, *prefetcher_, segment, size, home);
-    } catch (...) {
-      driver::api().memory_free.or_report(begin);
-      throw;
-    }
+    scope_guard undo([&] { driver::api().memory_free.or_report(begin); });
+    if (preferred_) advise(device_, segment, size, CU_MEM_ADVISE_SET_PREFERRED_LOCATION, home);
+    if (prefetcher_) prefetch(device_, *prefetcher_, segment, size, home);
+    undo.dismiss();
     return begin;
   }
 

@@ -1,206 +1,194 @@
 // Freed memory that belongs to no stream and still waits for work to finish.
 #pragma once
 
-#include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <list>
 #include <mutex>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include <holdfast/core/observer.hpp>
-#include <holdfast/pending/prior_work.hpp>
-#include <holdfast/placement/range.hpp>
+#include <holdfast/pending/late_fences.hpp>
+#include <holdfast/platform/scope_guard.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
-/// Thread-safe. No driver call is made under its lock, and a step that fails loses no range.
+/// Thread-safe. A thread that waits keeps no batch from the others, and a step that fails loses no
+/// range. `release(range)` is called under no lock, for each range whose work has finished.
 class pending_frees {
  public:
   struct batch {
     std::vector<range> ranges;
     prior_work work;
-    bool on_legacy_stream = false;  // then a later event on that stream covers `work.unfenced`
-    bool must_finish = false;       // being ordered behind its work is not enough
+    std::optional<driver::stream_id> stream{};  // if all of the work is that stream's
+    std::uint64_t number = 0;                   // in the order of arrival
+    bool is_claimed = false;                    // by a thread that works on it outside the lock
   };
   using queue = std::list<batch>;
 
-  /// A batch of one, to fill in before the step that must not fail.
-  static queue prepare(std::vector<range> ranges) {
-    queue made(1);
-    made.front().ranges = std::move(ranges);
+  static constexpr std::size_t all = ~std::size_t{0};
+
+  late_fences awaited;
+
+  /// A batch of one, made before the step that must not fail.
+  static queue prepare(std::vector<range> ranges, prior_work work) {
+    queue made;
+    made.push_back({std::move(ranges), std::move(work)});
     return made;
   }
 
   void add(queue&& batches) noexcept {
-    for (const batch& each : batches) bytes_ += size_of(each);
-    count_ += batches.size();
     const std::lock_guard lock(mutex_);
-    put_back(batches);
+    while (!batches.empty()) {
+      batch& each = batches.front();
+      for (const range part : each.ranges) bytes_ += part.size;
+      each.number = ++latest_;
+      queue& target = each.work.needs_device_wait() ? unfenced_ : fenced_;
+      target.splice(target.end(), batches, batches.begin());
+    }
+    fenced_count_ = fenced_.size();
   }
 
-  /// False if all that is here needs a device-wide wait.
-  bool may_collect() const noexcept { return count_ != unfenced_count_ || has_legacy_frees_; }
+  bool has_fenced() const noexcept { return fenced_count_.load(std::memory_order_relaxed) != 0; }
   std::size_t bytes() const noexcept { return bytes_.load(std::memory_order_relaxed); }
-  std::size_t unfenced_bytes() const noexcept { return unfenced_bytes_.load(); }
 
-  /// Releases what has finished, without waiting. Gives up after `patience` unfinished batches.
+  /// Call with each stream that is eager. See Note [Late fences].
+  void fence_earlier_work(stream_ref stream) {
+    if (!awaited.record(stream)) return;
+    const std::lock_guard lock(mutex_);
+    move_newly_fenced();
+  }
+
+  /// Releases what has finished, with no wait. It stops after that many unfinished batches.
   template <class Release>
-  void collect(std::size_t patience, const Release& release) {
-    for (std::size_t left = count_; left > 0 && patience > 0; --left) {
-      loan taken(*this, fenced_, brief, 1);
-      if (taken.batches.empty()) return;
-      const std::vector<fence>& fences = taken.batches.front().work.fences;
-      if (std::all_of(fences.begin(), fences.end(), [](const fence& f) { return f->ready(); })) {
-        resolve_first(taken, release);
-      } else {
-        --patience;
-      }
+  void collect(std::size_t most_unfinished, const Release& release) {
+    for (std::size_t left = fenced_count_; left > 0 && most_unfinished > 0; --left) {
+      const bool had_one = with_claim(any_batch, [&](batch& each) {
+        if (each.work.has_finished()) return release_all(each, release);
+        --most_unfinished;
+      });
+      if (!had_one) return;
     }
   }
 
-  /// Orders a stream behind the oldest fenced batch, which only that stream may then use.
+  /// Orders a stream behind the oldest fenced batch, which only that stream may then use. With
+  /// `only`, the batch must be that stream's own. False if there is none.
   template <class Take>
-  bool hand_next_to(stream_ref stream, const Take& take) {
-    loan taken(*this, fenced_, brief, 1);
-    if (taken.batches.empty() || taken.batches.front().must_finish) return false;
-    for (const fence& each : taken.batches.front().work.fences) each->precede(stream);
-    resolve_first(taken, take);
-    return true;
+  bool hand_next_to(stream_ref stream, std::optional<driver::stream_id> only, const Take& take) {
+    const auto suits = [&](const batch& each) { return !only || each.stream == only; };
+    return with_claim(suits, [&](batch& each) {
+      each.work.precede(stream);
+      release_all(each, take);
+    });
   }
 
-  /// Waits for the batches that are fenced now and releases them in turn, until `enough()`.
-  /// One thread at a time may wait.
+  /// Releases the batches that are fenced now as they finish, in any order, until `enough()`. The
+  /// driver has no wait for the first of several events, so this polls.
   template <class Release, class Enough>
   bool wait_for_fenced(const Release& release, const Enough& enough) {
-    loan taken(*this, fenced_, lengthy, everything);
-    while (!enough()) {
-      if (taken.batches.empty()) return false;
-      const activity waiting("holdfast: wait for a stream");
-      for (const fence& each : taken.batches.front().work.fences) each->synchronize();
-      resolve_first(taken, release);
+    const std::uint64_t last = latest_;
+    std::optional<activity> waiting;
+    for (unsigned microseconds = 4; true; microseconds = std::min(microseconds * 5 / 4, 500U)) {
+      const bool had_any = has_fenced_up_to(last);
+      collect(all, release);
+      if (enough()) return true;
+      if (!had_any) return false;
+      if (!has_fenced_up_to(last)) continue;
+      if (!waiting) waiting.emplace("holdfast: wait for a stream");
+      usleep(microseconds);
     }
-    return true;
   }
 
-  /// Waits device-wide, after which only fences hold the batches back.
+  /// Waits device-wide if need be, after which only events hold back the batches that are here now.
   void wait_for_unfenced() {
-    loan taken(*this, unfenced_, lengthy, everything);
-    std::vector<driver::context> waited;
-    for (batch& each : taken.batches) {
-      for (const driver::context& context : each.work.unfenced) {
-        if (std::find(waited.begin(), waited.end(), context) != waited.end()) continue;
-        const activity waiting("holdfast: wait for the device");
-        context.wait_for_all_work();
-        waited.push_back(context);
-      }
-      each.work.unfenced.clear();
+    std::vector<driver::context> contexts;
+    std::unique_lock lock(mutex_);
+    for (const batch& each : unfenced_) each.work.list_unfenced(contexts);
+    const std::uint64_t last = latest_;
+    lock.unlock();
+    for (const driver::context& each : contexts) {
+      const activity waiting("holdfast: wait for the device");
+      each.wait_for_all_work();
     }
+    lock.lock();
+    for (batch& each : unfenced_) {
+      if (each.number <= last) each.work.forget_unfenced();
+    }
+    move_newly_fenced();
   }
 
-  /// Call when the legacy stream has been given and is usable again.
-  void fence_legacy_frees() {
-    if (!has_legacy_frees_.exchange(false)) return;
-    loan taken(*this, unfenced_, brief, everything);
-    const driver::context here = driver::context::of(CU_STREAM_LEGACY);
-    const fence after = fence_on(CU_STREAM_LEGACY);
-    for (batch& each : taken.batches) {
-      if (!each.on_legacy_stream || each.work.unfenced.front() != here) continue;
-      each.work.fences.push_back(after);
-      each.work.unfenced.clear();
-    }
-  }
-
+  /// It leaves out what another thread is releasing.
   std::vector<range> list() const {
     const std::lock_guard lock(mutex_);
-    std::vector<range> all;
+    std::vector<range> found;
     for (const queue* batches : {&fenced_, &unfenced_}) {
       for (const batch& each : *batches) {
-        all.insert(all.end(), each.ranges.begin(), each.ranges.end());
+        if (!each.is_claimed) found.insert(found.end(), each.ranges.begin(), each.ranges.end());
       }
     }
-    return all;
+    return found;
   }
 
  private:
-  enum term { brief, lengthy };
-  static constexpr std::size_t everything = ~std::size_t{0};
+  static bool any_batch(const batch&) noexcept { return true; }
 
-  /// Batches that one thread works on, outside the lock. Those that it leaves go back. A lengthy
-  /// loan waits for the brief ones, so that it misses nothing.
-  struct loan {
-    loan(pending_frees& from, queue& source, term how_long, std::size_t count) : lender(from) {
-      std::unique_lock lock(lender.mutex_);
-      while (true) {
-        for (; count > 0 && !source.empty(); --count) {
-          if (&source == &lender.unfenced_) {
-            lender.unfenced_bytes_ -= size_of(source.front());
-            --lender.unfenced_count_;
-          }
-          batches.splice(batches.end(), source, source.begin());
-        }
-        if (how_long == brief || lender.brief_loans_ == 0) break;
-        lock.unlock();
-        sched_yield();
-        lock.lock();
-      }
-      counted = how_long == brief && !batches.empty();
-      if (counted) ++lender.brief_loans_;
-    }
-
-    ~loan() {
-      const std::lock_guard lock(lender.mutex_);
-      lender.put_back(batches);
-      if (counted) --lender.brief_loans_;
-    }
-
-    pending_frees& lender;
-    queue batches;
-    bool counted = false;
-  };
-
-  static std::size_t size_of(const batch& each) noexcept {
-    std::size_t total = 0;
-    for (const range& part : each.ranges) total += part.size;
-    return total;
-  }
-
-  void put_back(queue& batches) noexcept {
-    while (!batches.empty()) {
-      const batch& each = batches.front();
-      const bool fenced = each.work.unfenced.empty();
-      if (!fenced) {
-        unfenced_bytes_ += size_of(each);
-        ++unfenced_count_;
-        if (each.on_legacy_stream) has_legacy_frees_ = true;
-      }
-      queue& target = fenced ? fenced_ : unfenced_;
-      target.splice(target.end(), batches, batches.begin());
-    }
+  /// Runs `step` on the first fenced batch that suits. One that it empties goes; any other moves to
+  /// the back, so that the next call looks at another.
+  template <class Suits, class Step>
+  bool with_claim(const Suits& suits, const Step& step) {
+    queue emptied;
+    std::unique_lock lock(mutex_);
+    const auto found = std::find_if(fenced_.begin(), fenced_.end(), [&](const batch& each) {
+      return !each.is_claimed && suits(each);
+    });
+    if (found == fenced_.end()) return false;
+    found->is_claimed = true;
+    lock.unlock();
+    const scope_guard end_claim([&] {
+      lock.lock();
+      found->is_claimed = false;
+      queue& target = found->ranges.empty() ? emptied : fenced_;
+      target.splice(target.end(), fenced_, found);
+      fenced_count_ = fenced_.size();
+    });
+    step(*found);
+    return true;
   }
 
   template <class Release>
-  void resolve_first(loan& taken, const Release& release) {
-    for (auto& ranges = taken.batches.front().ranges; !ranges.empty(); ranges.pop_back()) {
+  void release_all(batch& claimed, const Release& release) {
+    for (auto& ranges = claimed.ranges; !ranges.empty(); ranges.pop_back()) {
       release(ranges.back());
       bytes_ -= ranges.back().size;
     }
-    taken.batches.pop_front();
-    --count_;
+  }
+
+  bool has_fenced_up_to(std::uint64_t last) const {
+    const std::lock_guard lock(mutex_);
+    return std::any_of(fenced_.begin(), fenced_.end(),
+                       [&](const batch& each) { return each.number <= last; });
+  }
+
+  void move_newly_fenced() noexcept {
+    for (auto at = unfenced_.begin(); at != unfenced_.end();) {
+      const auto each = at++;
+      if (!each->work.needs_device_wait()) fenced_.splice(fenced_.end(), unfenced_, each);
+    }
+    fenced_count_ = fenced_.size();
   }
 
   mutable std::mutex mutex_;
   queue fenced_;
   queue unfenced_;
-  std::size_t brief_loans_ = 0;
-  std::atomic<std::size_t> count_{0};  // this and `bytes_` include the loans
+  std::atomic<std::uint64_t> latest_{0};
+  std::atomic<std::size_t> fenced_count_{0};
   std::atomic<std::size_t> bytes_{0};
-  std::atomic<std::size_t> unfenced_count_{0};
-  std::atomic<std::size_t> unfenced_bytes_{0};
-  std::atomic<bool> has_legacy_frees_{false};
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

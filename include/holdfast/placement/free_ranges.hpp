@@ -88,6 +88,21 @@ class free_ranges {
     return begin;
   }
 
+  /// The range that `take` would use. Empty if there is none.
+  range best_range_for(const request& wanted) const noexcept {
+    return nodes_[best_fit(wanted)].span();
+  }
+
+  /// Likewise, but it also finds a fit that is not the head of its band.
+  range any_range_for(const request& wanted) const noexcept {
+    range found{};
+    visit(wanted.zone, [&](range each) {
+      if (fit(each, wanted.size, wanted.alignment) != nowhere) found = each;
+      return found.size == 0 && size_index::band_of(each.size) >= size_index::band_of(wanted.size);
+    });
+    return found;
+  }
+
   /// Removes `part` from the range that begins at `begin`.
   void cut(address begin, range part) { carve(find(first, begin), part); }
 

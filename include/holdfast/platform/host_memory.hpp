@@ -8,15 +8,15 @@
 #include <cstddef>
 #include <cstdio>
 
-#include <holdfast/core/statistics.hpp>
+#include <holdfast/platform/version.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
-/// The number that `format` finds at the start of a file, or `unlimited`.
+/// The number that `format` finds at the start of a file, or the largest there is.
 inline std::size_t scan_file(const char* path, const char* format) noexcept {
-  std::size_t value = unlimited;
+  std::size_t value = ~std::size_t{0};
   if (std::FILE* const file = std::fopen(path, "re")) {
-    if (std::fscanf(file, format, &value) != 1) value = unlimited;
+    if (std::fscanf(file, format, &value) != 1) value = ~std::size_t{0};
     std::fclose(file);
   }
   return value;

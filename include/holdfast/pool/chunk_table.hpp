@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include <holdfast/placement/range.hpp>
+#include <holdfast/platform/scope_guard.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
@@ -39,13 +40,12 @@ class chunk_table {
     }
     auto finished = chunks_.extract(found);
     lock.unlock();
-    try {
-      free(finished.key());
-    } catch (...) {
+    scope_guard put_back([&] {
       lock.lock();
       chunks_.insert(std::move(finished));
-      throw;
-    }
+    });
+    free(finished.key());
+    put_back.dismiss();
     idle_bytes_ -= finished.mapped().size - part.size;
   }
 

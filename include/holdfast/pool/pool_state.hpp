@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
-#include <functional>
 #include <mutex>
 #include <stdexcept>
 #include <unordered_set>
@@ -12,6 +11,7 @@
 
 #include <holdfast/pool/chunk_table.hpp>
 #include <holdfast/pool/native_pool.hpp>
+#include <holdfast/pool/thread_exit.hpp>
 #include <holdfast/pool/used_limit.hpp>
 #include <holdfast/resource/resource_state.hpp>
 
@@ -46,22 +46,21 @@ class pool_state final : public resource_state {
   ~pool_state() override {
     driver::clean_up([&] {
       const auto active = device_.activate();
-      drain_limbo();
-      if (!pool_.owned()) return;
-      give_back(0);
-      if (pool_.get(pool_attribute::used_current) != 0) pool_.abandon();
+      give_back(0, device_wait::allowed);
+      if (pool_.owned() && pool_.get(pool_attribute::used_current) != 0) pool_.abandon();
     });
   }
 
   native_pool& native() noexcept { return pool_; }
 
   void* allocate(stream_ref stream, std::size_t bytes, std::size_t alignment) {
+    thread_exit::expect(device_.primary());
     const bool plain =
         kind_ == memory_kind::device && is_plain(bytes) && is_plain_alignment(alignment);
     if (plain && !driver::is_eager(cuda_, stream.get())) [[unlikely]] {
       const address block = reuse_in_capture(stream, {block_size(bytes)});
       if (block != nowhere) return pointer_to(block);
-    } else if (plain && !pending_.may_collect()) {
+    } else if (plain && !has_something_to_collect(stream)) {
       const relaxed_capture_scope relaxed;
       CUdeviceptr block = 0;
       if (!cuda_.pool_allocate.raw(&block, block_size(bytes), pool_.handle(), stream.get())) {
@@ -72,8 +71,9 @@ class pool_state final : public resource_state {
   }
 
   void deallocate(stream_ref stream, void* block, std::size_t bytes) noexcept {
-    if (block != nullptr && is_plain(bytes) && !ledger_.lists(address_of(block)) &&
-        driver::is_eager(cuda_, stream.get())) [[likely]] {
+    thread_exit::expect(device_.primary());
+    if (block != nullptr && is_plain(bytes) && !blocks_.record_at(address_of(block)) &&
+        !pending_.awaited.awaits(stream) && driver::is_eager(cuda_, stream.get())) [[likely]] {
       CUresult code = CUDA_SUCCESS;
       const bool tried = driver::guarded([&] {
         const relaxed_capture_scope relaxed;
@@ -95,6 +95,7 @@ class pool_state final : public resource_state {
   /// The driver's figures, so they include other users of a shared pool.
   statistics stats() override {
     const auto active = device_.activate();
+    graphs_.collect();
     const std::size_t taken = pool_.get(pool_attribute::used_current);
     const std::size_t reserved = pool_.get(pool_attribute::reserved_current);
     const std::size_t pending = std::min(taken, pending_.bytes());
@@ -103,7 +104,7 @@ class pool_state final : public resource_state {
             .peak_used_bytes = std::max(earlier_peak_.load(), pool_.get(pool_attribute::used_high)),
             .peak_reserved_bytes = std::max(reserved, pool_.get(pool_attribute::reserved_high)),
             .pending_bytes = pending,
-            .graph_bytes = ledger_.graph_bytes()};
+            .graph_bytes = graphs_.bytes()};
   }
 
   void reset_peaks() override {
@@ -144,32 +145,47 @@ class pool_state final : public resource_state {
                                 " bytes do not name a block of this resource");
   }
 
+  bool has_something_to_collect(stream_ref stream) const noexcept {
+    return pending_.has_fenced() || graphs_.ended.has_any() || pending_.awaited.awaits(stream);
+  }
+
+  [[gnu::noinline]] void* allocate_generally(maybe_stream stream, std::size_t bytes,
+                                             std::size_t alignment) {
+    thread_exit::expect(device_.primary());
+    if (!accept(stream, bytes, alignment)) return nullptr;
+    return pointer_to(find_block(stream, bytes, alignment).begin);
+  }
+
   [[gnu::noinline]] void deallocate_generally(maybe_stream stream, void* pointer,
                                               std::size_t bytes) noexcept {
     if (pointer == nullptr || !device_.primary().alive()) return;
+    thread_exit::expect(device_.primary());
     range block;
-    if (driver::guarded([&] { block = plausible_block(pointer, bytes); })) {
-      free_generally(stream, block);
+    if (!driver::guarded([&] { block = plausible_block(pointer, bytes); })) return;
+    if (block_table::slot* const slot = blocks_.find(block.begin)) {
+      slot->update([](block_record now) { return now.without(block_record::live); });
     }
+    free_generally(stream, block);
   }
 
-  address try_allocate(maybe_stream stream, const placement::request& wanted) override {
-    if (pending_.may_collect()) collect(stream, 2);
-    address block = nowhere;
-    const auto taken = [&] { return (block = take(stream, wanted)) != nowhere; };
-    if (taken()) return block;
-    const std::size_t charged = used_limit_.charged();
-    if (wanted.size > limit_ - (charged - std::min(charged, pending_.bytes())))
-      return take(stream, wanted);
-    const std::lock_guard alone(last_step_);
-    if (wait_for_limbo(taken)) return block;
-    give_back(0);
-    return take(stream, wanted);
+  enum class return_path { whole, in_parts };
+
+  address take(maybe_stream stream, const placement::request& wanted, effort how) override {
+    return take(stream, wanted, how, return_path::whole);
+  }
+
+  address lend(const placement::request& wanted, effort how) override {
+    return take({}, wanted, how, return_path::in_parts);
   }
 
   // On the caller's stream the driver may hand out a block that queued work still uses. On a
   // stream that has no other work, it hands out one whose free has completed.
-  address take(maybe_stream stream, const placement::request& wanted) {
+  address take(maybe_stream stream, const placement::request& wanted, effort how,
+               return_path back) {
+    collect(how == effort::usual ? a_few_batches : pending_frees::all);
+    if (how == effort::waiting && wanted.size <= limit_ - used_limit_.charged()) {
+      shrink(0, device_wait::allowed);
+    }
     const bool ordered = stream && kind_ == memory_kind::device;
     const stream_ref on = ordered ? *stream : own_stream_;
     const std::size_t padded = wanted.size + wanted.alignment - placement::unit;
@@ -178,9 +194,11 @@ class pool_state final : public resource_state {
     const range block{placement::round_up(whole.begin, wanted.alignment), wanted.size};
     undo_on_failure(on, {whole.begin, block.size}, [&] {
       if (!ordered) cuda_.stream_synchronize(own_stream_.get());
-      if (whole.size == block.size) return;
+      if (whole == block && back == return_path::whole) return;
+      block_table::slot& slot = blocks_.make_slot(block);
       chunks_.add(whole, block.size);
-      ledger_.track(block);
+      // A record keeps the block's free off the hot path. A graph's blocks get one from the graph.
+      if (back == return_path::whole) slot.store({block.begin, block.size, block_record::live});
     });
     return block.begin;
   }
@@ -197,13 +215,12 @@ class pool_state final : public resource_state {
 
   template <class Step>
   void undo_on_failure(stream_ref stream, range held, const Step& step) {
-    try {
-      step();
-    } catch (...) {
-      free_on(stream, held);
-      throw;
-    }
+    scope_guard undo([&] { driver::guarded([&] { free_on(stream, held); }); });
+    step();
+    undo.dismiss();
   }
+
+  bool checks_frees() const noexcept override { return false; }
 
   void free_on(stream_ref stream, range block) override {
     if (memory_nodes_) forget_node(block.begin);
@@ -216,34 +233,25 @@ class pool_state final : public resource_state {
     try {
       free_on(own_stream_, unused);
     } catch (const error& failure) {
-      // A foreign pointer must not stay in limbo, where it would fail every later call.
+      // A foreign pointer must not stay pending, where it would fail every later call.
       if (failure.code() != CUDA_ERROR_INVALID_VALUE) throw;
       diagnose(severity::error, failure.what());
     }
   }
 
-  address acquire(const placement::request& wanted,
-                  const std::function<bool()>& has_other_hope) override {
-    const range block{resource_state::acquire(wanted, has_other_hope), wanted.size};
-    if (block.begin != nowhere && wanted.alignment == placement::unit) {
-      undo_on_failure(own_stream_, block, [&] { chunks_.add(block, block.size); });
-    }
-    return block.begin;
-  }
+  bool joins(address at) const noexcept override { return !chunks_.begins_at(at); }
 
-  bool extend(range) override { return false; }
-  bool joins(address at) noexcept override { return !chunks_.begins_at(at); }
-
-  address allocate_captured(stream_ref stream, const driver::capture& capture,
-                            const placement::request& wanted) override {
+  address take_in_capture(stream_ref stream, const driver::capture& capture,
+                          const placement::request& wanted, effort how) override {
     if (!memory_nodes_ || wanted.alignment != placement::unit) {
-      return resource_state::allocate_captured(stream, capture, wanted);
+      return resource_state::take_in_capture(stream, capture, wanted, how);
     }
+    capturing_thread::add_to(capture);
     const range block{take_on(stream, wanted.size, wanted.size), wanted.size};
     if (block.begin == nowhere) {  // the call on the stream has outdated `capture`
       const driver::capture now = driver::capture_of(stream.get());
-      if (now.state != driver::stream_state::capturing) return resource_state::acquire(wanted, {});
-      return resource_state::allocate_captured(stream, now, wanted);
+      if (now.state != capturing) return take({}, wanted, how);
+      return resource_state::take_in_capture(stream, now, wanted, how);
     }
     undo_on_failure(stream, block, [&] {
       const std::lock_guard lock(nodes_mutex_);
@@ -252,13 +260,13 @@ class pool_state final : public resource_state {
     return block.begin;
   }
 
-  // The driver refuses a free node for any other block, which the ledger then keeps.
+  // The driver refuses a free node for any other block, which the graph then keeps.
   void free_captured(stream_ref stream, const driver::capture& capture, range block) override {
     if (is_node(block.begin)) return free_on(stream, block);
     resource_state::free_captured(stream, capture, block);
   }
 
-  range keepable_block(const void* pointer, std::size_t bytes) override {
+  range live_block(const void* pointer, std::size_t bytes) override {
     const range block = plausible_block(pointer, bytes);
     if (!is_node(block.begin)) return block;
     throw std::invalid_argument(
@@ -277,17 +285,25 @@ class pool_state final : public resource_state {
     node_blocks_.erase(block);
   }
 
-  void shrink(std::size_t keep) override {
-    const std::lock_guard alone(last_step_);
-    give_back(keep);
+  // The driver's figures include other users of a shared pool, whom the limit does not bind.
+  std::size_t bytes_against_limit() override {
+    if (limit_ == unlimited) return stats().used_bytes;
+    const std::size_t charged = used_limit_.charged();
+    return charged - std::min(charged, pending_.bytes());
   }
 
-  void give_back(std::size_t keep) {
+  /// Once the last handle has gone, the owner of a borrowed pool may destroy it at any moment.
+  bool may_use_handle() const noexcept { return pool_.owned() || !is_closed(); }
+
+  std::size_t reserved_bytes() override {
+    return may_use_handle() ? pool_.get(pool_attribute::reserved_current) : 0;
+  }
+
+  void shrink(std::size_t keep, device_wait how) override {
     // The memory of nodes is not the pool's.
-    if (memory_nodes_) cuda_.graph_memory_trim(device_.ordinal());
-    if (pool_.get(pool_attribute::reserved_current) <= keep) return;
-    drain_limbo();
-    if (trim_leaves_idle(keep) < sweep_step) return;
+    if (memory_nodes_ && how == device_wait::allowed) cuda_.graph_memory_trim(device_.ordinal());
+    if (reserved_bytes() <= keep) return;
+    if (trim_leaves_idle(keep) < sweep_step || how == device_wait::forbidden) return;
     {
       const activity waiting("holdfast: wait for the device");
       device_.primary().wait_for_all_work();

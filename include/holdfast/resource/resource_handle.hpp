@@ -121,24 +121,29 @@ class resource_handle {
   }
 
  protected:
-  // Handles share one count, and graphs another, so that the state learns when the handles are
-  // gone.
-  explicit resource_handle(const std::shared_ptr<State>& made) : state_(made.get(), closer{made}) {}
+  // The handles share a count of their own, so that the state can outlive them.
+  explicit resource_handle(std::shared_ptr<State> made) {
+    State* const state = made.get();
+    closer last;
+    last.owner.push_back(std::move(made));
+    state_ = std::shared_ptr<State>(state, std::move(last));
+  }
   ~resource_handle() = default;
 
   State& state() const noexcept { return *state_; }
 
  private:
   struct closer {
-    std::shared_ptr<State> owner;
+    orphans::list owner;  // of the state alone, ready to join the orphans without allocating
 
     void operator()(State* state) noexcept {
       if (driver::forked()) {
-        new (&owner) std::shared_ptr<State>;  // forgets it: its locks may be held for good
+        new (&owner) orphans::list;  // forgets it: its locks may be held for good
         return;
       }
-      state->close();
-      owner.reset();
+      if (state->close()) orphans::all().adopt(owner);
+      owner.clear();
+      orphans::all().wind_down(device_wait::allowed);
     }
   };
 

@@ -1,121 +1,113 @@
-// The general path of every resource: checks, captures, and what happens when memory runs out.
-// Pools and arenas put their hot paths in front of it, and fall back to it for everything unusual.
+// The general path of every resource: checks, captures, and the one loop that finds memory. Pools
+// and arenas put their hot paths in front of it, and fall back to it for everything unusual.
 #pragma once
+
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <chrono>
 #include <cstddef>
-#include <functional>
+#include <ctime>
+#include <memory>
+#include <mutex>
 #include <stdexcept>
 #include <utility>
 
+#include <holdfast/core/capturing_thread.hpp>
 #include <holdfast/core/managed.hpp>
 #include <holdfast/graph/graph.hpp>
-#include <holdfast/graph/ledger.hpp>
+#include <holdfast/graph/graph_blocks.hpp>
 #include <holdfast/platform/host_memory.hpp>
+#include <holdfast/resource/memory_source.hpp>
+#include <holdfast/resource/room_maker.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
-class resource_state : public block_source {
+/// Note [Lock order]
+/// A thread may take a lock only while it holds none from a later row.
+///   resource_state::trimming_       the only one that is held while waiting for work
+///   graph_blocks, then graph_lifetime and its directory
+///   backing::mutex                  not held while the driver allocates or frees a segment
+///   lane_table, bound_lane_table
+///   one lane or one bound_lane      not held while an event is recorded
+///   heap
+///   region_map, chunk_table, pending_frees, late_fences, recorded_streams, ended_graphs, orphans
+///   event_stock, background_task
+/// A driver callback takes only the lifetimes' directory, `ended_graphs` and `background_task`.
+class resource_state : public memory_source, public orphan {
  public:
   const driver::device& device() const noexcept { return device_; }
   std::size_t limit() const noexcept { return limit_; }
 
-  [[gnu::noinline]] void* allocate_generally(maybe_stream stream, std::size_t bytes,
-                                             std::size_t alignment) {
-    device_.require_alive();
-    if (!std::has_single_bit(alignment) || alignment > max_alignment) {
-      throw std::invalid_argument("holdfast: alignment " + std::to_string(alignment) +
-                                  " is not a power of two of at most 2 MiB");
-    }
-    if (bytes == 0) return nullptr;
-    refuse_hopeless(bytes);
-    const auto active = driver::scope::current_or(device_.primary().get());
-    const placement::request wanted{block_size(bytes, alignment),
-                                    std::max(alignment, placement::unit)};
-    const driver::capture capture = stream ? driver::capture_of(stream->get()) : driver::capture{};
-    if (capture.state != driver::stream_state::eager && capture.state != capturing) stream.reset();
-    const address block = capture.state == capturing ? allocate_captured(*stream, capture, wanted)
-                                                     : obtain(stream, wanted);
-    return hand_out(stream, {block, wanted.size}, bytes, alignment);
-  }
-
-  void refuse_hopeless(std::size_t bytes) {
-    if (bytes > capacity_) throw out_of_memory(describe_shortage(bytes));
-  }
-
-  /// A range that no queued work uses, after every remedy. It is not a live block.
-  address acquire_unordered(const placement::request& wanted) { return obtain({}, wanted); }
-
-  /// Takes back what has finished, with no wait.
-  virtual void collect_finished() { collect_some(); }
-
-  // The driver may refuse to say, for a stream whose capture has failed.
-  driver::context context_of(stream_ref stream) const {
-    try {
-      return driver::context::of(stream.get());
-    } catch (const error&) {
-      return device_.primary();
-    }
-  }
-
   void record_use(stream_ref stream, const void* pointer, std::size_t bytes) {
     if (pointer == nullptr) return;
     const auto active = driver::scope::current_or(device_.primary().get());
-    if (record_bound_use(stream, address_of(pointer), bytes)) return;
-    const range block = keepable_block(pointer, bytes);
+    const range block = live_block(pointer, bytes);
     const driver::capture capture = driver::capture_of(stream.get());
     if (capture.state == capturing) {
-      ledger_.attach(*keeper::of(capture), block);
-      if (ledger_.born_in(capture, block.begin)) return;  // then no earlier work can use it
+      if (graphs_.record_use_of_own(capture, block)) return;
+      graphs_.attach(*graph_lifetime::of(capture), block);
     }
-    ledger_.record_use(block, work_on(stream, capture));
+    graphs_.record_use(block, work_on(stream, capture));
   }
 
   void attach(stream_ref stream, const void* pointer, std::size_t bytes) {
     const auto active = driver::scope::current_or(device_.primary().get());
     const driver::capture capture = driver::capture_of(stream.get());
-    if (capture.state == driver::stream_state::eager ||
-        capture.state == driver::stream_state::blocked) {
+    if (capture.state == eager || capture.state == driver::stream_state::blocked) {
       throw std::invalid_argument("holdfast: attach needs a graph, or a stream that is capturing");
     }
     if (pointer == nullptr || capture.state != capturing) return;
-    ledger_.attach(*keeper::of(capture), keepable_block(pointer, bytes));
+    const range block = live_block(pointer, bytes);
+    attach(*graph_lifetime::of(capture), block);
   }
 
   void attach(CUgraph native, const void* pointer, std::size_t bytes) {
     if (pointer == nullptr) return;
-    const range block = keepable_block(pointer, bytes);
+    const range block = live_block(pointer, bytes);
     const auto active = device_.activate();
-    ledger_.attach(*keeper::owned_by(native), block);
+    attach(*graph_lifetime::owned_by(native), block);
   }
 
   void attach(graph& owner, const void* pointer, std::size_t bytes) {
     const auto active = owner.activate();
-    if (pointer != nullptr) ledger_.attach(*owner.keeper_, keepable_block(pointer, bytes));
+    if (pointer != nullptr) attach(*owner.lifetime_, live_block(pointer, bytes));
   }
 
   void trim(std::size_t keep) {
     const auto active = device_.activate();
     const activity trimming("holdfast: trim");
-    const std::size_t endings = ledger_.endings();
-    shrink(keep);
-    if (ledger_.await_ending(endings)) shrink(keep);
+    orphans::all().wind_down(device_wait::allowed);
+    const std::lock_guard alone(trimming_);
+    const std::size_t ended = graphs_.ended.count();
+    give_back(keep, device_wait::allowed);
+    if (await_graph(ended, callback_delay)) give_back(keep, device_wait::allowed);
+    events_->trim();
   }
 
-  /// The last handle is gone. What graphs still hold stays; the rest goes back now.
-  void close() noexcept {
-    ledger_.close();
-    if (ledger_.has_graphs()) driver::guarded([&] { clean_up_after_graphs(); });
+  /// The last handle is gone. True if graphs still hold memory, which makes it an orphan.
+  bool close() noexcept {
+    graphs_.ended.request_at_each_end(orphans::all().cleaner);
+    is_closed_ = true;
+    return graphs_.ended.expects_any();
   }
 
-  virtual statistics stats() = 0;
-  virtual void reset_peaks() = 0;
-  virtual void set_access(int ordinal, bool granted) = 0;
-  virtual bool accessible_from(int ordinal) = 0;
+  bool wind_down(device_wait how) override {
+    const bool has_graphs = graphs_.ended.expects_any();
+    if (!device_.primary().alive()) return !has_graphs;
+    const auto active = device_.activate();
+    give_back(0, how);
+    return !has_graphs && (how == device_wait::allowed || reserved_bytes() + pending_.bytes() == 0);
+  }
 
  protected:
+  static constexpr auto eager = driver::stream_state::eager;
+  static constexpr auto capturing = driver::stream_state::capturing;
+  /// How many unfinished batches a call looks at in passing.
+  static constexpr std::size_t a_few_batches = 2;
+
   template <class Options>
   resource_state(memory_kind kind, const Options& options, observer* watcher = nullptr)
       : kind_(kind),
@@ -123,103 +115,167 @@ class resource_state : public block_source {
         limit_(options.limit),
         capacity_(physical_capacity()),
         watcher_(watcher),
-        on_out_of_memory_(options.on_out_of_memory),
-        ledger_(*this, pending_, blocks_, kind == memory_kind::device && watcher == nullptr) {
+        events_(event_stock::of(device_.primary())),
+        graphs_(pending_, blocks_, kind == memory_kind::device && watcher == nullptr,
+                [this](address at) { return joins(at); }),
+        room_maker_(options.on_out_of_memory) {
     check_shared_options(kind, options);
     if (kind == memory_kind::managed) {
       check_managed_access(device_, options.require_concurrent_access);
     }
+    orphans::all();
   }
 
   static void* pointer_to(address block) noexcept { return reinterpret_cast<void*>(block); }
   static address address_of(const void* block) noexcept { return reinterpret_cast<address>(block); }
 
-  /// Frees a block that is known to be this resource's, as far as the resource can tell.
+  /// Checks a request. False if it is for no bytes.
+  bool accept(maybe_stream stream, std::size_t bytes, std::size_t alignment) {
+    device_.require_alive();
+    if (!std::has_single_bit(alignment) || alignment > max_alignment) {
+      throw std::invalid_argument("holdfast: alignment " + std::to_string(alignment) +
+                                  " is not a power of two of at most 2 MiB");
+    }
+    if (bytes > capacity_) throw out_of_memory(describe_shortage(stream, bytes));
+    return bytes != 0;
+  }
+
+  /// For a request that `accept` has passed. The block is not yet in the table.
+  [[gnu::noinline]] range find_block(maybe_stream stream, std::size_t bytes,
+                                     std::size_t alignment) {
+    const auto active = driver::scope::current_or(device_.primary().get());
+    const placement::request wanted{block_size(bytes, alignment),
+                                    std::max(alignment, placement::unit)};
+    maybe_stream usable = stream;
+    const auto attempt = [&](effort how) {
+      // The callback and the waits may have changed what the stream is doing.
+      const driver::capture now = usable ? driver::capture_of(usable->get()) : driver::capture{};
+      if (now.state == capturing) return take_in_capture(*usable, now, wanted, how);
+      try {
+        if (usable && now.state == eager) pending_.fence_earlier_work(*usable);
+        return take(now.state == eager ? usable : std::nullopt, wanted, how);
+      } catch (const error& failure) {
+        if (failure.code() != CUDA_ERROR_OUT_OF_MEMORY) throw;
+        // The driver may lack memory even for an event. A block for no stream needs none.
+        usable.reset();
+        return nowhere;
+      }
+    };
+    const bool is_captured = stream && !driver::is_eager(cuda_, stream->get());
+    return {obtain(stream, wanted.size, is_captured, attempt), wanted.size};
+  }
+
+  /// The allocation loop. `attempt(effort)` gives a block or `nowhere`; this tries the remedies in
+  /// order of their cost, and then throws `out_of_memory`.
+  /// With `is_for_graph`, what graphs keep may become part of the block.
+  template <class Attempt>
+  address obtain(maybe_stream stream, std::size_t size, bool is_for_graph, const Attempt& attempt) {
+    address block = nowhere;
+    const auto found = [&](effort how) {
+      graphs_.collect();
+      return (block = attempt(how)) != nowhere;
+    };
+    for (int round = 0; true; ++round) {
+      const std::size_t ended = graphs_.ended.count();
+      if (found(effort::usual) || found(effort::thorough)) return block;
+      if (could_fit(size, is_for_graph) && wait_for_memory(found)) return block;
+      const bool could_ever_fit = size <= limit_;
+      if (could_ever_fit && round < most_graph_waits && await_graph_patiently(ended)) continue;
+      const out_of_memory failure(describe_shortage(stream, size));
+      if (!could_ever_fit || !room_maker_.makes_room(failure)) throw out_of_memory(failure);
+    }
+  }
+
+  /// Frees a block that is this resource's, as far as the resource can tell.
   [[gnu::noinline]] void free_generally(maybe_stream stream, range block) noexcept {
     if (!device_.primary().alive()) return;
-    bool refused = true;
+    bool is_refused = !checks_frees();  // then the block is a stranger, and must go nowhere
     const bool freed = driver::guarded([&] {
       try {
         free_block(stream, block);
       } catch (const error& failure) {
-        refused = failure.code() == CUDA_ERROR_INVALID_VALUE;
+        is_refused = is_refused && failure.code() == CUDA_ERROR_INVALID_VALUE;
         throw;
       } catch (const std::bad_alloc&) {
-        refused = false;
+        is_refused = false;
         throw;
       }
     });
-    if (!freed && !refused) driver::guarded([&] { free_after_failure(stream, block); });
+    // A passing failure must not lose the block, nor hide it from a capture.
+    if (freed || is_refused || driver::guarded([&] { free_block(stream, block); })) return;
+    driver::guarded([&] {
+      graphs_.free_after(block,
+                         prior_work::all_of(stream ? context_of(*stream) : device_.primary()));
+    });
   }
 
   // Short cuts for the commonest calls in a capture. The general path serves what they do not.
   [[gnu::noinline]] address reuse_in_capture(stream_ref stream, const placement::request& wanted) {
     driver::capture now;
-    if (!driver::is_capturing(cuda_, stream.get(), now)) return nowhere;
-    return ledger_.reuse_just_freed(now, wanted);
+    if (!driver::is_capturing(cuda_, stream.get(), now) || !graphs_.has_heap_for(now))
+      return nowhere;
+    capturing_thread::add_to(now);
+    return graphs_.reuse(now, wanted, false);
   }
 
   [[gnu::noinline]] bool free_in_capture(stream_ref stream, range block) noexcept try {
     driver::capture now;
-    return driver::is_capturing(cuda_, stream.get(), now) && ledger_.free_newborn(now, block);
-  } catch (...) {
+    return driver::is_capturing(cuda_, stream.get(), now) && graphs_.free_own(now, block);
+  } catch (const std::exception&) {
     return false;  // the general path tries again, and reports
   }
 
-  virtual std::size_t block_size(std::size_t bytes, std::size_t alignment) const noexcept = 0;
-  /// The last step of an allocation. If it throws, it has freed the block.
-  virtual void* hand_out(maybe_stream, range block, std::size_t /*bytes*/,
-                         std::size_t /*alignment*/) {
-    return pointer_to(block.begin);
-  }
-  /// Throws `std::invalid_argument` unless these name a block that the ledger can look after.
-  virtual range keepable_block(const void* pointer, std::size_t bytes) = 0;
-  /// False if the block is not a bound one.
-  virtual bool record_bound_use(stream_ref, address, std::size_t /*bytes*/) { return false; }
-  /// Tries everything, waits included, and then gives `nowhere`.
-  virtual address try_allocate(maybe_stream stream, const placement::request& wanted) = 0;
-  /// If it throws, the block is not freed.
-  virtual void free_on(stream_ref stream, range block) = 0;
-  virtual void shrink(std::size_t keep) = 0;
-  virtual std::size_t largest_free_block() { return 0; }
-
-  virtual address allocate_captured(stream_ref, const driver::capture& capture,
-                                    const placement::request& wanted) {
-    return ledger_.allocate_in(capture, wanted);
-  }
-
-  virtual void free_captured(stream_ref stream, const driver::capture& capture, range block) {
-    ledger_.free_in(stream, capture, block);
-  }
-
-  address acquire(const placement::request& wanted,
-                  const std::function<bool()>& has_other_hope) override {
-    return obtain({}, wanted, has_other_hope);
-  }
-
-  /// Takes back from limbo what needs no wait.
-  void collect(maybe_stream stream, std::size_t patience) {
-    if (stream == stream_ref(CU_STREAM_LEGACY)) pending_.fence_legacy_frees();
-    pending_.collect(patience, [&](range unused) { welcome_back(unused); });
-  }
-
-  void collect_some() override {
-    if (pending_.may_collect()) collect({}, 2);
-  }
-
-  /// Takes back fenced batches as they finish, until `enough()`. Hold `last_step_`.
-  template <class Enough>
-  bool wait_for_limbo(const Enough& enough) {
-    return pending_.wait_for_fenced([&](range unused) { welcome_back(unused); }, enough);
-  }
-
-  // A block on its way back to a scratch group that has died enters limbo a second time.
-  void drain_limbo() {
-    for (int pass = 0; pass < 2; ++pass) {
-      pending_.wait_for_unfenced();
-      wait_for_limbo([] { return false; });
+  /// A pool with memory nodes replaces these two.
+  virtual address take_in_capture(stream_ref, const driver::capture& now,
+                                  const placement::request& wanted, effort how) {
+    capturing_thread::add_to(now);
+    if (how == effort::waiting) graphs_.work_of_returning(now).wait();
+    const bool everywhere = how != effort::usual;
+    if (const address block = graphs_.reuse(now, wanted, everywhere); block != nowhere)
+      return block;
+    if (const range next = graphs_.missing_for(now, wanted); next.size != 0 && extend(next, how)) {
+      keep_or_release(next, [&] { graphs_.add_scratch(now, next, wanted.zone); });
+      if (const address block = graphs_.reuse(now, wanted, true); block != nowhere) return block;
     }
+    const range fresh{lend(wanted, how), wanted.size};
+    if (fresh.begin != nowhere) keep_or_release(fresh, [&] { graphs_.admit(now, fresh); });
+    return fresh.begin;
   }
+
+  virtual void free_captured(stream_ref stream, const driver::capture& now, range block) {
+    if (graphs_.free_own(now, block)) return;
+    const prior_work earlier = work_on(stream, now);
+    graphs_.attach(*graph_lifetime::of(now), block);
+    graphs_.free_after(block, earlier);
+  }
+
+  /// Takes back what has finished, with no wait.
+  void collect(std::size_t most_unfinished) {
+    graphs_.collect();
+    pending_.collect(most_unfinished, [&](range unused) { release(unused); });
+  }
+
+  /// Takes back all that is freed. The wait for the device holds up other threads, so it is last.
+  void recover_all(device_wait how) {
+    const auto never = [] { return false; };
+    graphs_.collect();
+    wait_for_fenced(never);
+    if (how == device_wait::forbidden) return;
+    wait_for_unfenced();
+    wait_for_fenced(never);
+  }
+
+  void give_back(std::size_t keep, device_wait how) {
+    if (keep != 0 && reserved_bytes() <= keep) return;
+    recover_all(how);
+    shrink(keep, how);
+  }
+
+  driver::context context_of(stream_ref stream) const {
+    return driver::context::of_or(stream.get(), device_.primary());
+  }
+
+  bool is_closed() const noexcept { return is_closed_; }
 
   const driver::table& cuda_ = driver::api();
   const memory_kind kind_;
@@ -227,14 +283,19 @@ class resource_state : public block_source {
   std::atomic<std::size_t> limit_;
   const std::size_t capacity_;  // no larger request could ever fit
   observer* const watcher_;     // null unless a tool watches blocks
-  const out_of_memory_callback on_out_of_memory_;
+  const std::shared_ptr<event_stock> events_;
   block_table blocks_;
   pending_frees pending_;
-  ledger ledger_;
-  std::mutex last_step_;  // held while waiting; only trim and allocations about to fail take it
+  graph_blocks graphs_;
+  std::mutex trimming_;  // no allocation or free takes it
 
  private:
-  static constexpr auto capturing = driver::stream_state::capturing;
+  /// The driver reports a launched graph's end a moment after a synchronize has returned.
+  static constexpr std::chrono::milliseconds callback_delay{3};
+  static constexpr std::chrono::milliseconds callback_delay_under_load{100};
+  static constexpr int most_graph_waits = 8;
+  /// Other threads go on freeing, and take what has come free, while one waits.
+  static constexpr int most_rounds_of_waiting = 64;
 
   std::size_t physical_capacity() const {
     const std::size_t host = host_memory();
@@ -243,67 +304,93 @@ class resource_state : public block_source {
     return device_.total_memory() + (kind_ == memory_kind::managed ? host : 0);
   }
 
-  void welcome_back(range finished) {
-    if (!ledger_.reclaim(finished)) release(finished);
+  bool could_fit(std::size_t size, bool is_for_graph) {
+    const std::size_t used = bytes_against_limit();
+    const std::size_t most = std::min(limit(), capacity_);
+    const std::size_t own = is_for_graph ? stats().graph_bytes : 0;
+    return size <= most - std::min(most, used - std::min(used, own));
   }
 
-  address obtain(maybe_stream stream, const placement::request& wanted,
-                 const std::function<bool()>& has_other_hope = {}) {
-    for (int attempt = 0; true; ++attempt) {
-      const std::size_t endings = ledger_.endings();
-      try {
-        if (const address block = try_allocate(stream, wanted); block != nowhere) return block;
-      } catch (const error& failure) {
-        if (failure.code() != CUDA_ERROR_OUT_OF_MEMORY) throw;
-        // The driver may lack memory even for an event. A block for no stream needs none.
-        if (std::exchange(stream, std::nullopt)) continue;
-      }
-      if (has_other_hope && has_other_hope()) return nowhere;
-      if (attempt < 8 && ledger_.await_ending_patiently(endings)) continue;
-      const out_of_memory failure(describe_shortage(wanted.size));
-      if (!on_out_of_memory_ || !on_out_of_memory_(failure)) throw out_of_memory(failure);
+  template <class Found>
+  bool wait_for_memory(const Found& found) {
+    for (int round = 0; round < most_rounds_of_waiting; ++round) {
+      if (wait_for_fenced([&] { return found(effort::thorough); })) return true;
+      const statistics now = stats();
+      if (found(effort::waiting)) return true;
+      const bool has_more = now.cached_bytes + now.pending_bytes != 0 || is_changing();
+      if (!has_more && !orphans::all().wind_down(device_wait::allowed)) break;
+      while (is_changing()) usleep(100);
+      wait_for_unfenced();
     }
+    return found(effort::waiting);
   }
 
-  shortage describe_shortage(std::size_t bytes) {
-    return {device_.ordinal(), bytes, limit_, stats(), largest_free_block(), device_.free_memory()};
+  template <class Enough>
+  bool wait_for_fenced(const Enough& enough) {
+    surrender_fenced();
+    return pending_.wait_for_fenced([&](range unused) { release(unused); }, enough);
   }
 
-  prior_work work_on(stream_ref stream, const driver::capture& capture) const {
-    if (capture.state == driver::stream_state::eager) return {{fence_on(stream)}, {}};
-    return {{}, {context_of(stream)}};
+  void wait_for_unfenced() {
+    const std::size_t surrendered = surrender_unfenced();
+    const scope_guard after([&] { after_device_wait(surrendered); });
+    pending_.wait_for_unfenced();
+  }
+
+  bool await_graph(std::size_t ended, std::chrono::milliseconds time) {
+    return graphs_.ended.await(ended, graphs_.holds_memory() ? time : std::chrono::milliseconds{});
+  }
+
+  // Failures that come in a row do not each pay for the longer wait.
+  bool await_graph_patiently(std::size_t ended) {
+    if (std::time(nullptr) - waited_in_vain_ < 2) return await_graph(ended, callback_delay);
+    if (await_graph(ended, callback_delay_under_load)) return true;
+    if (graphs_.holds_memory()) waited_in_vain_ = std::time(nullptr);
+    return false;
+  }
+
+  shortage describe_shortage(maybe_stream stream, std::size_t bytes) {
+    shortage found{device_.ordinal(),     bytes, limit_, stats(), largest_free_block(),
+                   device_.free_memory(), stream};
+    driver::capture now;
+    if (stream && driver::is_capturing(cuda_, stream->get(), now)) found.capture = now.id;
+    return found;
+  }
+
+  template <class Step>
+  void keep_or_release(range lent, const Step& step) {
+    scope_guard give_back([&] { driver::guarded([&] { release(lent); }); });
+    step();
+    give_back.dismiss();
+  }
+
+  void attach(graph_lifetime& graph, range block) {
+    collect(a_few_batches);
+    graphs_.attach(graph, block);
+  }
+
+  prior_work work_on(stream_ref stream, const driver::capture& capture) {
+    if (capture.state == eager) return prior_work(fence_on(stream));
+    return pending_.awaited.work_on(stream, context_of(stream), capture);
   }
 
   void free_block(maybe_stream stream, range block) {
-    if (!stream && !ledger_.lists(block.begin)) return release(block);
+    const bool is_listed = graphs_.lists(block.begin);
+    if (!stream && !is_listed) return release(block);
     const auto active = driver::scope::current_or(device_.primary().get());
     const driver::capture capture = stream ? driver::capture_of(stream->get()) : driver::capture{};
     if (capture.state == capturing) return free_captured(*stream, capture, block);
-    const bool listed = ledger_.lists(block.begin);
-    if (stream && capture.state == driver::stream_state::eager && !listed)
-      return free_on(*stream, block);
-    collect_some();  // so that limbo's events stay few, however rarely an allocation misses
-    if (capture.state == driver::stream_state::blocked && !listed) {
-      pending_frees::queue batch = pending_frees::prepare({block});
-      batch.front().work = work_on(*stream, capture);
-      batch.front().on_legacy_stream = true;
-      return pending_.add(std::move(batch));
+    if (stream && capture.state == eager) {
+      pending_.fence_earlier_work(*stream);
+      if (!is_listed) return free_on(*stream, block);
     }
-    ledger_.free_after(block, stream ? work_on(*stream, capture) : prior_work{});
+    collect(a_few_batches);  // so that events stay few, however rarely an allocation misses
+    graphs_.free_after(block, stream ? work_on(*stream, capture) : prior_work());
   }
 
-  // A passing failure must not lose the block, nor hide it from a capture.
-  void free_after_failure(maybe_stream stream, range block) {
-    if (driver::guarded([&] { free_block(stream, block); })) return;
-    ledger_.free_after(block, {{}, {stream ? context_of(*stream) : device_.primary()}});
-  }
-
-  void clean_up_after_graphs() override {
-    const auto active = device_.activate();
-    if (ledger_.closed()) return shrink(0);
-    const std::lock_guard alone(last_step_);
-    pending_.wait_for_unfenced();
-  }
+  const room_maker room_maker_;
+  std::atomic<bool> is_closed_{false};
+  std::atomic<std::time_t> waited_in_vain_{0};
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -14,9 +14,9 @@
 #include <holdfast/arena/bound/delayed_frees.hpp>
 #include <holdfast/arena/bound/recorded_streams.hpp>
 #include <holdfast/arena/live_blocks.hpp>
-#include <holdfast/arena/supply.hpp>
+#include <holdfast/arena/miss_path.hpp>
+#include <holdfast/graph/graph_blocks.hpp>
 #include <holdfast/platform/scope_guard.hpp>
-#include <holdfast/resource/resource_state.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
@@ -67,41 +67,55 @@ class bound_blocks {
 
   /// What it needs of its arena.
   struct arena_parts {
-    resource_state& resource;
-    ledger& graphs;
+    driver::context primary;
+    graph_blocks& graphs;
     pending_frees& pending;
     block_table& table;
     const live_blocks& live;
     heap& shared;
     usage& used;
     supply& source;
+    miss_path& misses;
     observer* watcher;
     std::size_t capacity;
   };
 
   explicit bound_blocks(const arena_parts& parts)
       : parts_(parts),
-        lanes_(parts.shared.regions, parts.waiting, parts.used, parts.resource.device().primary()),
+        lanes_(parts.shared.regions, parts.pending, parts.used, parts.primary),
         delayed_(parts.shared.regions) {}
 
-  /// Grows if it must, and waits for the device before it fails.
-  [[gnu::noinline]] void* allocate(stream_ref stream, std::size_t bytes, pool_id pool) {
-    const driver::device& device = parts_.resource.device();
-    device.require_alive();
-    if (bytes == 0) return nullptr;
-    parts_.resource.refuse_hopeless(bytes);
-    const auto active = driver::scope::current_or(device.primary().get());
+  /// An allocation that `reuse` could not serve. It goes on with `find_room` and `hand_out`.
+  struct request {
+    lane_user own;
+    placement::request wanted;
+    bool knows_stream;  // a failed or blocked stream tells nothing by which to know it
+    bool has_met_shortage = false;
+  };
+
+  request prepare(stream_ref stream, std::size_t bytes, pool_id pool) {
     const driver::capture capture = driver::capture_of(stream.get());
-    const lane_user own(claim(stream, pool, capture));
-    // A failed or blocked stream tells nothing by which to know it, so it gets no freed block.
-    const bool is_known = pool != no_pool || capture.state == driver::stream_state::eager ||
-                          capture.state == driver::stream_state::capturing;
-    const placement::request wanted{parts_.live.size_of(bytes, true), placement::wide_unit};
-    address block = is_known ? find_room(*own, wanted) : nowhere;
-    if (block == nowhere) block = ask_the_resource(*own, wanted, is_known);
-    const std::lock_guard lock(own->lock);
-    void* const opened = open(*own, {block, wanted.size}, bytes);
-    parts_.used.report(own->unreported);
+    return {lane_user(claim(stream, pool, capture)),
+            {parts_.live.size_of(bytes, true), placement::wide_unit},
+            pool != no_pool || capture.state == driver::stream_state::eager ||
+                capture.state == driver::stream_state::capturing};
+  }
+
+  /// A block, or `nowhere`.
+  address find_room(request& asked, effort how) {
+    if (!asked.knows_stream) return take_unused(asked, how);
+    address block = find_near(*asked.own, asked.wanted);
+    if (block != nowhere || how == effort::usual) return block;
+    if (!std::exchange(asked.has_met_shortage, true)) ++shortages_;
+    block = take_unused(asked, how);
+    // That has given up idle pages, which may leave room for what the lane's own ranges lack.
+    return block != nowhere ? block : parts_.source.grow(*asked.own, asked.wanted);
+  }
+
+  void* hand_out(const request& asked, address block, std::size_t bytes) {
+    const std::lock_guard lock(asked.own->lock);
+    void* const opened = open(*asked.own, {block, asked.wanted.size}, bytes);
+    parts_.used.report(asked.own->unreported);
     return opened;
   }
 
@@ -119,7 +133,7 @@ class bound_blocks {
   void record_stream(stream_ref stream, const void* pointer) {
     const auto begin = reinterpret_cast<address>(pointer);
     const found_block found = require(begin);
-    const driver::context context = parts_.resource.context_of(stream);
+    const driver::context context = context_of(stream);
     if (stream.get() == found.own->handle && context == found.own->context &&
         stream != stream_ref(CU_STREAM_PER_THREAD)) {
       return;
@@ -133,7 +147,7 @@ class bound_blocks {
   void record_use(stream_ref stream, address begin) {
     const found_block found = require(begin);
     driver::require_eager(stream.get(), "record_use of a bound block");
-    recorded_.add(begin, prior_work{{fence_on(stream)}, {}});
+    recorded_.add(begin, prior_work(fence_on(stream)));
     mark_recorded(found);
   }
 
@@ -175,7 +189,8 @@ class bound_blocks {
     return true;
   }
 
-  /// Moves what lanes have freed to limbo, except in open pools. It may wait for recorded streams.
+  /// Moves what lanes have freed to the pending frees, except in open pools. It may wait for
+  /// recorded streams.
   void retire_all() {
     finish_delayed({}, delayed_frees::wait);
     lanes_.retire_all();
@@ -309,7 +324,7 @@ class bound_blocks {
       name.stream = lane::no_stream;
     }
     if (bound_lane* const found = lanes_.find(name)) return found;
-    return &lanes_.claim(name, stream.get(), parts_.resource.context_of(stream));
+    return &lanes_.claim(name, stream.get(), context_of(stream));
   }
 
   pool_id pool_of(const driver::capture& capture) {
@@ -320,31 +335,23 @@ class bound_blocks {
     return pool;
   }
 
-  address find_room(bound_lane& own, const placement::request& wanted) {
+  driver::context context_of(stream_ref stream) const {
+    return driver::context::of_or(stream.get(), parts_.primary);
+  }
+
+  address find_near(bound_lane& own, const placement::request& wanted) {
     delayed_.finish(own, delayed_frees::poll_all);
     if (const address block = parts_.source.borrow(own, wanted); block != nowhere) return block;
-    parts_.resource.collect_finished();
+    parts_.misses.collect();
     if (const address block = parts_.source.borrow(own, wanted); block != nowhere) return block;
     return parts_.source.grow(own, wanted);
   }
 
-  // The resource finds room for the whole block. An open pool keeps its free memory through that,
-  // so there the block may still fit once a trim has left room for what is missing.
-  address ask_the_resource(bound_lane& own, const placement::request& wanted, bool is_known) {
-    if (is_known) ++shortages_;
-    try {
-      const address block = parts_.resource.acquire_unordered(wanted);
-      const std::lock_guard lock(own.lock);
-      parts_.used.freed(wanted.size);  // the lane counts it from here on
-      own.count_borrowed(wanted.size);
-      return block;
-    } catch (const out_of_memory&) {
-      if (own.pool == no_pool) throw;
-      parts_.resource.trim(0);
-      const address block = find_room(own, wanted);
-      if (block == nowhere) throw;
-      return block;
-    }
+  address take_unused(const request& asked, effort how) {
+    const address block = parts_.misses.find({}, asked.wanted, how);
+    const std::lock_guard lock(asked.own->lock);
+    if (block != nowhere) asked.own->count_borrowed(asked.wanted.size);
+    return block;
   }
 
   [[gnu::noinline]] bound_free delay(const delayed_free& freed, const found_block& found,
@@ -362,7 +369,7 @@ class bound_blocks {
   }
 
   /// In one pool, or else everywhere.
-  void finish_delayed(std::optional<pool_id> pool, delayed_frees::effort how) {
+  void finish_delayed(std::optional<pool_id> pool, delayed_frees::patience how) {
     std::list<lane_user> users;
     const auto add = [&](bound_lane& each) {
       if (each.delayed.empty()) return;

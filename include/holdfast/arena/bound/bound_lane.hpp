@@ -41,7 +41,7 @@ struct delayed_free {
 /// waited for the whole device. Correct programs rely on that: they use a block on other streams,
 /// and order only its own stream behind those uses. So a bound block returns to the lane that it
 /// came from, which needs no event and no stream handle. Lanes borrow ranges from the heap, and
-/// give them back through limbo with no fence, which means after a device-wide wait.
+/// give them back through the pending frees with no fence, which means after a device-wide wait.
 ///
 /// A lane serves one stream, either eagerly or within one private pool. Graphs use a pool's memory
 /// whether or not it is allocated, so an open pool's lanes give nothing back.
@@ -74,14 +74,14 @@ struct alignas(64) bound_lane {
 
   // All that an open pool has borrowed counts as used.
   void count_allocated(std::size_t size) noexcept {
-    if (!is_held) drift.allocated(size);
+    if (!is_held) unreported.allocated(size);
   }
   void count_freed(std::size_t size) noexcept {
-    if (!is_held) drift.freed(size);
+    if (!is_held) unreported.freed(size);
   }
   void count_borrowed(std::size_t size) noexcept {
     borrowed += size;
-    if (is_held) drift.allocated(size);
+    if (is_held) unreported.allocated(size);
   }
 
   spin_lock lock;        // guards all the rest; no driver call is made under it

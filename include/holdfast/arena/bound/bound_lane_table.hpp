@@ -18,7 +18,7 @@
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Thread-safe. Lanes are used again but never destroyed, so a stale pointer to one is safe to
-/// lock. A dying graph's callback takes the table's mutex, so no driver call is made under it.
+/// lock. No driver call is made under the table's mutex.
 class bound_lane_table {
  public:
   /// A stream in a pool is known by its handle, because a capturing stream tells no id.
@@ -56,7 +56,7 @@ class bound_lane_table {
     std::vector<fence> unneeded;  // outlives the lock, and with it the events
     const std::lock_guard lock(mutex_);
     if (const auto found = lanes_.find(wanted); found != lanes_.end()) return use(*found);
-    if (lanes_.size() >= next_sweep_) sweep_idle(unneeded);
+    if (lanes_.size() >= prune_at_) prune_idle(unneeded);
     if (auto left = earlier ? lanes_.extract(*earlier) : lane_map::node_type()) {
       left.key() = wanted;
       return use(*lanes_.insert(std::move(left)).position);
@@ -95,8 +95,8 @@ class bound_lane_table {
     });
   }
 
-  /// Moves what lanes have free to limbo, except in open pools. A device-wide wait must follow
-  /// before anyone else gets it.
+  /// Moves what lanes have free to the pending frees, except in open pools. A device-wide wait must
+  /// follow before anyone else gets it.
   void retire_all() {
     std::vector<fence> unneeded;
     const std::lock_guard lock(mutex_);
@@ -124,7 +124,7 @@ class bound_lane_table {
   using bequest_map = std::multimap<CUstream, bequest>;
   using guesses = std::array<std::atomic<bound_lane*>, 1024>;
 
-  static constexpr std::size_t lanes_before_a_sweep = 512;
+  static constexpr std::size_t lanes_before_pruning = 512;
 
   template <class Visitor>
   static void visit(bound_lane& one, const Visitor& visitor) {
@@ -198,9 +198,9 @@ class bound_lane_table {
   }
 
   // Streams end without notice, so lanes that have fallen idle must not pile up.
-  void sweep_idle(std::vector<fence>& unneeded) {
+  void prune_idle(std::vector<fence>& unneeded) {
     retire_if([](bound_lane& each) { return !std::exchange(each.touched, false); }, unneeded);
-    next_sweep_ = lanes_.size() + std::max(lanes_.size() / 4, lanes_before_a_sweep);
+    prune_at_ = lanes_.size() + std::max(lanes_.size() / 4, lanes_before_pruning);
   }
 
   template <class Chosen>
@@ -230,8 +230,9 @@ class bound_lane_table {
     const std::size_t bytes = one.free_bytes();
     if (bytes == 0) return;
     one.merge_cache(regions_, true);
-    pending_frees::queue batch = pending_frees::prepare(one.ranges.list());
-    batch.front().work.add({{}, {primary_, one.context}});
+    pending_frees::queue batch =
+        pending_frees::prepare(one.ranges.list(), prior_work::all_of(primary_));
+    if (one.context != primary_) batch.front().work.add(prior_work::all_of(one.context));
     one.ranges.clear();
     one.borrowed -= bytes;
     pending_.add(std::move(batch));
@@ -249,7 +250,7 @@ class bound_lane_table {
   bequest_map bequests_;
   std::deque<bound_lane> storage_;
   std::vector<bound_lane*> spare_;
-  std::size_t next_sweep_ = lanes_before_a_sweep;
+  std::size_t prune_at_ = lanes_before_pruning;
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

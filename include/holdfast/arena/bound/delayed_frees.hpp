@@ -1,7 +1,6 @@
 // Gives a bound block back to its lane once the other streams that used it have finished.
 #pragma once
 
-#include <algorithm>
 #include <functional>
 #include <list>
 #include <mutex>
@@ -13,14 +12,14 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class delayed_frees {
  public:
-  enum effort { poll_oldest, poll_all, wait };
+  enum patience { poll_oldest, poll_all, wait };
 
   explicit delayed_frees(const region_map& regions) noexcept : regions_(regions) {}
 
   std::function<void(const bound_block&)> listener;
 
   /// The caller is one of the lane's users, and does not hold its lock.
-  void finish(bound_lane& own, effort how) const {
+  void finish(bound_lane& own, patience how) const {
     std::list<delayed_free> taken;
     std::unique_lock lock(own.lock);
     taken.splice(taken.end(), own.delayed);
@@ -45,13 +44,9 @@ class delayed_frees {
   }
 
  private:
-  static bool has_finished(const prior_work& work, effort how) {
-    if (how != wait) {
-      const auto ready = [](const fence& each) { return each->ready(); };
-      return work.unfenced.empty() && std::all_of(work.fences.begin(), work.fences.end(), ready);
-    }
-    for (const driver::context& each : work.unfenced) each.wait_for_all_work();
-    for (const fence& each : work.fences) each->synchronize();
+  static bool has_finished(const prior_work& work, patience how) {
+    if (how != wait) return work.has_finished();
+    work.wait();
     return true;
   }
 

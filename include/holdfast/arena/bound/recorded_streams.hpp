@@ -49,7 +49,8 @@ class recorded_streams {
     if (!found) return;
     freed.work = std::move(found.mapped().work);
     for (const uses::stream_use& each : found.mapped().streams) {
-      if (!driver::guarded([&] { fence_use(each, freed); })) freed.work.add({{}, {each.context}});
+      if (!driver::guarded([&] { fence_use(each, freed); }))
+        freed.work.add(prior_work::all_of(each.context));
     }
   }
 
@@ -57,13 +58,14 @@ class recorded_streams {
   static void fence_use(const uses::stream_use& use, delayed_free& freed) {
     if (!use.context.alive()) return;
     // The free may come on another thread, where this handle means another stream.
-    if (use.stream == stream_ref(CU_STREAM_PER_THREAD)) return freed.work.add({{}, {use.context}});
+    if (use.stream == stream_ref(CU_STREAM_PER_THREAD))
+      return freed.work.add(prior_work::all_of(use.context));
     const driver::scope active(use.context.get());
     if (driver::capture_of(use.stream.get()).state == driver::stream_state::eager) {
-      return freed.work.fences.push_back(fence_on(use.stream));
+      return freed.work.add(prior_work(fence_on(use.stream)));
     }
     freed.in_capture = true;
-    if (use.was_eager) freed.work.add({{}, {use.context}});
+    if (use.was_eager) freed.work.add(prior_work::all_of(use.context));
   }
 
   std::mutex mutex_;
