@@ -59,7 +59,8 @@ void change_waits_block_launches(bool block) {
 void block_if_asked(const char* name) {
   blocking_state& state = blockers();
   const auto is_this_call = [&](const char* listed) { return matches(listed, name); };
-  const bool chosen = state.countdown > 0 && is_this_call(state.name) && --state.countdown == 0;
+  const bool counts = state.countdown > 0 && is_this_call(state.name);
+  const bool chosen = counts && --state.countdown == 0;
   if (chosen ||
       (state.full_stream != 0 && std::ranges::any_of(blocked_by_full_queue, is_this_call))) {
     block_until([&, before = state.releases] { return state.releases != before; });
