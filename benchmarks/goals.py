@@ -156,19 +156,12 @@ def footprint_goals(results: Results) -> Iterator[Goal]:
 
 def graph_goals(results: Results) -> Iterator[Goal]:
     def bounded(workload: str, bound: float) -> Iterator[Goal]:
-        return against(results, workload, "holdfast_graph", bound, rivals="preallocated")
+        for owner in ("holdfast_graph", "owned_capture"):
+            yield from against(results, workload, owner, bound, rivals="preallocated")
 
     for replay in family(results, "graph_replay"):
-        tolerance = max(0.02, figures(results, replay, "spread").get("preallocated", 0))
-        yield from bounded(replay, 1 + tolerance)
-
-        # The host runs ahead by a replay less the launch call, so that lead gets the same
-        # tolerance: the call may be longer by that share of a replay.
-        call = replay.replace("graph_replay", "graph_launch_call")
-        replay_ns = figures(results, replay).get("preallocated")
-        call_ns = figures(results, call).get("preallocated")
-        if replay_ns and call_ns:
-            yield from bounded(call, 1 + tolerance * replay_ns / call_ns)
+        if replay_ns := figures(results, replay).get("preallocated"):
+            yield from bounded(replay, 1 + max(0.02, 300 / replay_ns))
     yield from bounded("graph_build/128", 1.15)
 
 

@@ -26,8 +26,8 @@ constexpr int warm_up_rounds = 3;
 constexpr int rounds = 61;
 constexpr int burst = 50;
 
-constexpr std::array contender_names{"holdfast_graph", "user_capture", "preallocated",
-                                     "driver_memory_nodes"};
+constexpr std::array contender_names{"holdfast_graph", "owned_capture", "user_capture",
+                                     "preallocated", "driver_memory_nodes"};
 constexpr std::array metric_names{"graph_replay", "graph_launch_call", "graph_build"};
 
 /// Seconds, in the order of `metric_names`.
@@ -64,6 +64,27 @@ class native_graph {
   CUgraphExec executable_ = nullptr;
 };
 
+/// One whose memory has an owner.
+class owned_graph {
+ public:
+  template <class Body>
+  owned_graph(CUstream stream, const Body& body)
+      : stream_(stream), graph_(stream, [&] {
+          memory_ = holdfast::graph_memory(stream);
+          body();
+        }) {}
+  ~owned_graph() {
+    holdfast::driver::guarded([&] { memory_.release(stream_); });
+  }
+
+  void launch(CUstream stream) const { graph_.launch(stream); }
+
+ private:
+  CUstream stream_;
+  holdfast::graph_memory memory_;
+  native_graph graph_;
+};
+
 /// Builds a graph and launches it once, then replays it back to back. Building anew each round
 /// puts the luck of one instantiation into the spread instead of the median.
 template <class Build>
@@ -95,7 +116,7 @@ using contenders = std::array<std::function<timings()>, contender_names.size()>;
 
 outcomes interleave(const contenders& all) {
   outcomes measured;
-  std::array<std::size_t, contender_names.size()> order{0, 1, 2, 3};
+  std::array<std::size_t, contender_names.size()> order{0, 1, 2, 3, 4};
   std::mt19937 random(1);
   for (int round = -warm_up_rounds; round < rounds; ++round) {
     std::ranges::shuffle(order, random);
@@ -150,10 +171,11 @@ outcomes compare(std::size_t temporaries) {
   };
   const auto capture_with_holdfast = [&] { return holdfast::graph::capture(stream, from_arena); };
 
-  return interleave({[&] { return time_graph(stream, capture_with_holdfast); },
-                     [&] { return time_native(from_arena); },
-                     [&] { return time_native(from_buffers); },
-                     [&] { return time_native(from_memory_nodes); }});
+  return interleave(
+      {[&] { return time_graph(stream, capture_with_holdfast); },
+       [&] { return time_graph(stream, [&] { return owned_graph(stream, from_arena); }); },
+       [&] { return time_native(from_arena); }, [&] { return time_native(from_buffers); },
+       [&] { return time_native(from_memory_nodes); }});
 }
 
 /// The n-th repetitions of all contenders report the same comparison, in whatever order they run.

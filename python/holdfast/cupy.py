@@ -50,12 +50,12 @@ class _DevicePool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         return int(super().total_bytes()) + _resource().stats().reserved_bytes
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
-        resource = _resource()
+        device = _cupy.open_current_device()
         super().set_limit(size, fraction)  # CuPy checks the arguments and works out the bytes.
-        resource.set_limit(super().get_limit() or None)
+        _cupy.set_limit(device, super().get_limit())
 
     def get_limit(self) -> int:
-        return _resource().limit or 0
+        return _cupy.limit(_cupy.open_current_device())
 
 
 class _PinnedPool(cupy.cuda.PinnedMemoryPool):  # type: ignore[misc]
@@ -83,9 +83,8 @@ _cupy.set_shortage_handler(_free_unused_memory)
 def _adopt_limit(device: int) -> None:
     # CuPy's pool answers for the current device, and has read CUPY_GPU_MEMORY_LIMIT itself.
     limit = cupy.cuda.MemoryPool.get_limit(cupy.get_default_memory_pool())
-    resource = default(device)
-    if limit and (resource.limit is None or limit < resource.limit):
-        resource.set_limit(limit)
+    if limit and not 0 < _cupy.limit(device) <= limit:
+        _cupy.set_limit(device, limit)
 
 
 def _watch_streams_end() -> None:

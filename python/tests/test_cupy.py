@@ -374,6 +374,18 @@ def test_cupys_pool_object_reports_on_and_limits_the_arena():
     assert fresh(use_a_pool_from_before_install, CUPY_GPU_MEMORY_LIMIT=str(256 * MIB)) == 0
 
 
+def exceed_the_limit_over_a_pool():
+    cupy = start(strategy="pool")
+    kept = cupy.zeros(48 * MIB, "u1")
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+        cupy.empty(48 * MIB, "u1")
+    return cupy.get_default_memory_pool().get_limit(), int(kept.sum())
+
+
+def test_the_limit_holds_when_the_default_is_a_pool():
+    assert fresh(exceed_the_limit_over_a_pool, CUPY_GPU_MEMORY_LIMIT=str(64 * MIB)) == (64 * MIB, 0)
+
+
 def export_from_a_limited_classic_arena():
     cupy = start(strategy="classic_arena", limit=128 * MIB)
     assert not fits(cupy, 100 * MIB)

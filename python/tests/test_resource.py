@@ -206,3 +206,26 @@ own = holdfast.Resource()
 own.allocate(0, 4096)
 """
     assert python("-c", program) == ""
+
+
+@needs_driver
+def test_an_arena_frees_by_address_and_its_limit_and_peaks_can_change():
+    arena = holdfast.Resource()
+    arena.deallocate_sync(arena.allocate_sync(32 * MIB))
+    assert (arena.stats().used_bytes, arena.stats().peak_used_bytes) == (0, 32 * MIB)
+    arena.set_limit(8 * MIB)
+    arena.reset_peaks()
+    assert arena.limit == 8 * MIB
+    assert arena.stats().peak_used_bytes == 0
+    assert arena.stats().peak_reserved_bytes <= 8 * MIB
+    with pytest.raises(MemoryError):
+        arena.allocate_sync(32 * MIB)
+    arena.set_limit(None)
+    assert arena.limit is None
+    arena.deallocate_sync(arena.allocate_sync(32 * MIB))
+
+
+@needs_driver
+def test_a_pools_limit_cannot_change():
+    with pytest.raises(ValueError, match="limit"):
+        holdfast.Resource(strategy="pool").set_limit(MIB)

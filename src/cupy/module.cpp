@@ -3,6 +3,7 @@
 #include "python.hpp"
 
 #include <array>
+#include <cstdint>
 #include <stdexcept>
 
 #include "device_allocator.hpp"
@@ -25,6 +26,23 @@ reference open_current_device(PyObject* /*nothing*/) {
 reference trim(PyObject* /*nothing*/) {
   framework::device_memory& memory = open_device(library().current_device());
   without_gil([&] { memory.trim(); });
+  return none();
+}
+
+// These two leave out the first-use handler, which calls them.
+reference limit(PyObject* arguments) {
+  int device = 0;
+  if (PyArg_ParseTuple(arguments, "i", &device) == 0) throw python_error();
+  std::size_t bytes = 0;
+  without_gil([&] { bytes = library().open(device).limit(); });
+  return checked(PyLong_FromSize_t(bytes != SIZE_MAX ? bytes : 0));
+}
+
+reference set_limit(PyObject* arguments) {
+  int device = 0;
+  unsigned long long bytes = 0;
+  if (PyArg_ParseTuple(arguments, "iK", &device, &bytes) == 0) throw python_error();
+  without_gil([&] { library().open(device).set_limit(bytes != 0 ? bytes : SIZE_MAX); });
   return none();
 }
 
@@ -75,12 +93,14 @@ PyObject* builtin(PyObject* /*module*/, PyObject* argument) {
   return result_or_error([&] { return Function(argument); });
 }
 
-std::array<PyMethodDef, 10> functions{{
+std::array<PyMethodDef, 12> functions{{
     {"allocator", builtin<allocator>, METH_O,
      "allocator(size, /)\n--\n\nAllocates on the current stream. For `cupy.cuda.using_allocator`."},
     {"pinned_allocator", builtin<pinned_allocator>, METH_O, nullptr},
     {"open_current_device", builtin<open_current_device>, METH_NOARGS, nullptr},
     {"trim", builtin<trim>, METH_NOARGS, nullptr},
+    {"limit", builtin<limit>, METH_VARARGS, nullptr},
+    {"set_limit", builtin<set_limit>, METH_VARARGS, nullptr},
     {"end_stream", builtin<stream_ends>, METH_VARARGS, nullptr},
     {"expect_plain_peer_copies", builtin<expect_plain_peer_copies>, METH_NOARGS, nullptr},
     {"set_shortage_handler", builtin<set_handler<set_shortage_handler>>, METH_O, nullptr},

@@ -1,4 +1,4 @@
-// PyTorch's counts of blocks, with exact peaks and no counter that threads share.
+// PyTorch's counts of blocks and their peaks, with no lock and no counter that threads share.
 #pragma once
 
 #include <algorithm>
@@ -7,10 +7,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
-
-#include <holdfast/platform/spin_lock.hpp>
+#include <span>
 
 #include "release.hpp"
+#include "thread_number.hpp"
 
 namespace holdfast::torch {
 
@@ -18,20 +18,26 @@ namespace holdfast::torch {
 /// Each thread counts in a shard, which has a share of every peak; the shares add up to the peak.
 /// While a shard stays within its shares, the total cannot pass the peak, so it tells nobody. One
 /// that runs over takes spare room from the others. If there is none, the total is a new peak.
+///
+/// Only its thread writes a shard's counts. The counts are always exact. A peak may leave out a
+/// block that another thread allocates in the very instant in which its room is taken.
 class block_counters {
  public:
-  void allocated(std::size_t bytes) noexcept {
+  [[gnu::always_inline]] void allocated(std::size_t bytes) noexcept {
     const change block(bytes);
-    shard& own = own_shard();
-    std::unique_lock lock(own.lock);
-    std::int64_t signs = 0;
-    for (std::size_t i = 0; i < gauge_count; ++i) {
-      signs |= (own.room[i] -= block.amounts[i]) | (own.room[block.kind + i] -= block.amounts[i]);
-      own.added[block.kind + i] += block.amounts[i];
-    }
-    lock.unlock();
-    if (signs < 0) [[unlikely]] {
-      make_room(own);
+    shard* over = nullptr;
+    in_own_shard([&](shard& own) {
+      std::int64_t signs = 0;
+#pragma GCC unroll 5
+      for (std::size_t i = 0; i < gauge_count; ++i) {
+        signs |= own.share[i] - own.current[i].add(block.amounts[i]);
+        signs |= own.share[block.kind + i] - own.current[block.kind + i].add(block.amounts[i]);
+        own.added[block.kind + i].add(block.amounts[i]);
+      }
+      if (signs < 0) over = &own;
+    });
+    if (over != nullptr) [[unlikely]] {
+      make_room(*over);
     }
   }
 
@@ -43,36 +49,27 @@ class block_counters {
   }
 
   void fill_in(DeviceStats& stats) {
-    const all_shards all(*this);
+    const std::lock_guard lock(mutex_);
     const std::array targets{&stats.allocation, &stats.allocated_bytes, &stats.active,
                              &stats.active_bytes, &stats.requested_bytes};
     for (std::size_t at = 0; at < table_size; ++at) {
       Stat& stat = (*targets[at % gauge_count])[at / gauge_count];
-      stat = {};
-      for (const shard& each : all) {
-        stat.peak += each.share[at];
-        stat.current += each.share[at] - each.room[at];
-        stat.allocated += each.added_at(at);
-      }
-      stat.peak = std::max(stat.peak, stat.current);
-      stat.freed = at_reset_[at] + stat.allocated - stat.current;
+      stat = sums_at(at);
+      stat.allocated -= at_reset_[at].allocated;
+      stat.freed = std::max<std::int64_t>(stat.freed - at_reset_[at].freed, 0);
     }
   }
 
   void reset_peaks() {
-    for (shard& each : all_shards(*this)) {
-      for (std::size_t at = 0; at < table_size; ++at) each.give_up(at, each.room[at]);
+    const std::lock_guard lock(mutex_);
+    for (shard& each : shards_in_use()) {
+      for (std::size_t at = 0; at < table_size; ++at) each.share[at].add(-each.room(at));
     }
   }
 
   void reset_totals() {
-    const all_shards all(*this);
-    at_reset_ = {};
-    for (shard& each : all) {
-      each.added = {};
-      for (std::size_t at = 0; at < table_size; ++at)
-        at_reset_[at] += each.share[at] - each.room[at];
-    }
+    const std::lock_guard lock(mutex_);
+    for (std::size_t at = 0; at < table_size; ++at) at_reset_[at] = sums_at(at);
   }
 
  private:
@@ -80,7 +77,6 @@ class block_counters {
   static constexpr std::size_t gauge_count = 5;
   static constexpr std::size_t first_active_gauge = 2;
   static constexpr std::size_t table_size = 3 * gauge_count;
-  using table = std::array<std::int64_t, table_size>;
 
   struct change {
     explicit change(std::size_t bytes) noexcept
@@ -93,98 +89,90 @@ class block_counters {
     std::array<std::int64_t, gauge_count> amounts{};
   };
 
-  struct alignas(128) shard {
-    detail::spin_lock lock;
-    table room{};   // how far the shard is below its share
-    table added{};  // for small and large blocks only
-    table share{};
+  /// One thread at a time writes it, and any may read it.
+  class figure {
+   public:
+    operator std::int64_t() const noexcept { return value_.load(std::memory_order_relaxed); }
 
-    void give_up(std::size_t at, std::int64_t amount) noexcept {
-      share[at] -= amount;
-      room[at] -= amount;
+    std::int64_t add(std::int64_t amount) noexcept {
+      const std::int64_t sum = *this + amount;
+      value_.store(sum, std::memory_order_relaxed);
+      return sum;
     }
+
+   private:
+    std::atomic<std::int64_t> value_{0};
+  };
+
+  struct alignas(128) shard {
+    std::array<figure, table_size> current;
+    std::array<figure, table_size> added;  // for small and large blocks only
+    std::array<figure, table_size> share;  // written under the mutex
+
+    std::int64_t room(std::size_t at) const noexcept { return share[at] - current[at]; }
     std::int64_t added_at(std::size_t at) const noexcept {
       return at < gauge_count ? added[at + gauge_count] + added[at + 2 * gauge_count] : added[at];
     }
   };
 
-  static constexpr std::size_t shard_count = 32;
+  std::span<shard> shards_in_use() noexcept {
+    return std::span(shards_).first(thread_number::highest() + 1);
+  }
 
-  /// The shards in use, locked in address order.
-  class all_shards {
-   public:
-    explicit all_shards(block_counters& of) noexcept
-        : begin_(of.shards_.data()), end_(begin_ + shards_in_use()) {
-      for (shard& each : *this) each.lock.lock();
+  template <class Step>
+  [[gnu::always_inline]] void in_own_shard(const Step& step) noexcept {
+    const std::size_t number = thread_number::own();
+    std::unique_lock lock(mutex_, std::defer_lock);
+    if (number == thread_number::none) [[unlikely]] {
+      lock.lock();
     }
-    all_shards(const all_shards&) = delete;
-    all_shards& operator=(const all_shards&) = delete;
-    ~all_shards() {
-      for (shard& each : *this) each.lock.unlock();
-    }
-
-    shard* begin() const noexcept { return begin_; }
-    shard* end() const noexcept { return end_; }
-
-   private:
-    shard* begin_;
-    shard* end_;
-  };
-
-  static std::size_t shards_in_use() noexcept { return std::min(threads_.load(), shard_count); }
-
-  shard& own_shard() noexcept {
-    static constinit thread_local std::size_t number = 0;
-    if (number == 0) [[unlikely]] {
-      number = ++threads_;
-    }
-    return shards_[(number - 1) % shard_count];
+    step(shards_[number]);
   }
 
   template <std::size_t First, std::size_t Last>
-  void lower(std::size_t bytes) noexcept {
+  [[gnu::always_inline]] void lower(std::size_t bytes) noexcept {
     const change block(bytes);
-    shard& own = own_shard();
-    const std::lock_guard lock(own.lock);
-    for (std::size_t i = First; i < Last; ++i) {
-      own.room[i] += block.amounts[i];
-      own.room[block.kind + i] += block.amounts[i];
-    }
-  }
-
-  /// Both are locked. It takes half of a large room, so that it need not come back soon. Returns
-  /// whether `own` then has enough.
-  static bool take_room(shard& own, shard& other) noexcept {
-    bool enough = true;
-    for (std::size_t at = 0; at < table_size; ++at) {
-      if (own.room[at] < 0 && other.room[at] > 0) {
-        const std::int64_t amount = std::clamp(-own.room[at], other.room[at] / 2, other.room[at]);
-        other.give_up(at, amount);
-        own.give_up(at, -amount);
+    in_own_shard([&](shard& own) {
+#pragma GCC unroll 5
+      for (std::size_t i = First; i < Last; ++i) {
+        own.current[i].add(-block.amounts[i]);
+        own.current[block.kind + i].add(-block.amounts[i]);
       }
-      enough = enough && own.room[at] >= 0;
-    }
-    return enough;
+    });
   }
 
+  Stat sums_at(std::size_t at) noexcept {
+    Stat sum;
+    for (const shard& each : shards_in_use()) {
+      sum.peak += each.share[at];
+      sum.current += each.current[at];
+      sum.allocated += each.added_at(at);
+    }
+    sum.peak = std::max(sum.peak, sum.current);
+    sum.freed = sum.allocated - sum.current;
+    return sum;
+  }
+
+  // It takes half of a large room, so that it need not come back soon.
   [[gnu::noinline]] void make_room(shard& own) noexcept {
-    const std::size_t count = shards_in_use();
-    for (std::size_t step = 1; step < count; ++step) {
-      shard& other = shards_[(static_cast<std::size_t>(&own - shards_.data()) + step) % count];
-      const std::lock_guard first(std::min(&own, &other)->lock);
-      const std::lock_guard second(std::max(&own, &other)->lock);
-      if (take_room(own, other)) return;
-    }
-    const all_shards all(*this);
-    for (shard& other : all) take_room(own, other);
+    const std::lock_guard lock(mutex_);
     for (std::size_t at = 0; at < table_size; ++at) {
-      own.give_up(at, std::min<std::int64_t>(own.room[at], 0));
+      for (shard& other : shards_in_use()) {
+        const std::int64_t missing = -own.room(at);
+        if (missing <= 0) break;
+        const std::int64_t spare = other.room(at);
+        if (spare <= 0) continue;
+        const std::int64_t amount = std::clamp(missing, spare / 2, spare);
+        other.share[at].add(-amount);
+        own.share[at].add(amount);
+      }
+      own.share[at].add(std::max<std::int64_t>(-own.room(at), 0));
     }
   }
 
-  static inline std::atomic<std::size_t> threads_{0};
-  std::array<shard, shard_count> shards_;
-  table at_reset_{};  // guarded by the shards' locks together
+  std::array<shard, thread_number::most + 1> shards_;
+  std::mutex mutex_;
+  std::array<Stat, table_size> at_reset_{};
 };
 
 }  // namespace holdfast::torch

@@ -36,6 +36,35 @@ TEST_P(CResources, BlocksHoldDataAndComeBack) {
   EXPECT_GE(stats_of(resource).peak_reserved_bytes, 2 * mib);
 }
 
+TEST_P(CResources, StructsOfALaterReleaseWorkUnlessTheyAskForMore) {
+  struct {
+    holdfast_statistics known;
+    std::size_t added;
+  } figures{{}, 7};
+  void* const block = allocate(resource, s.get(), mib);
+  succeed(holdfast_stats_sized(resource, &figures.known, sizeof figures));
+  EXPECT_EQ(figures.known.used_bytes, mib);
+  EXPECT_EQ(figures.added, 0);
+  figures.added = 7;
+  succeed((holdfast_stats)(resource, &figures.known));  // as a program built on 0.1.0 calls it
+  EXPECT_EQ(figures.added, 7);
+  EXPECT_EQ(holdfast_stats_sized(resource, &figures.known, 8), HOLDFAST_INVALID_ARGUMENT);
+  holdfast_deallocate(resource, s.get(), block, mib);
+
+  struct {
+    holdfast_options known;
+    std::size_t added;
+  } options{};
+  holdfast_resource* made = nullptr;
+  succeed(holdfast_create_sized(&options.known, sizeof options, &made));
+  holdfast_destroy(made);
+  options.added = 1;
+  EXPECT_EQ(holdfast_create_sized(&options.known, sizeof options, &made),
+            HOLDFAST_INVALID_ARGUMENT);
+  succeed((holdfast_create)(&options.known, &made));
+  holdfast_destroy(made);
+}
+
 TEST_P(CResources, AGraphKeepsItsBlocks) {
   void* const older = allocate(resource, s.get(), mib);
   synchronize(s);

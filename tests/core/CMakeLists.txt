@@ -2,13 +2,14 @@ set(sources
   arena_test.cpp bound_test.cpp capture_safety_test.cpp contract_test.cpp copy_node_test.cpp
   driver_test.cpp graph_memory_test.cpp graph_test.cpp limit_test.cpp managed_test.cpp
   misuse_test.cpp placement_test.cpp pool_test.cpp pressure_test.cpp scaling_test.cpp
+  callback_test.cpp capture_footprint_test.cpp graph_owner_test.cpp kernel_node_test.cpp
   scratch_test.cpp two_devices_test.cpp per_thread_stream.cpp)
 set_source_files_properties(per_thread_stream.cpp PROPERTIES
   COMPILE_DEFINITIONS CUDA_API_PER_THREAD_DEFAULT_STREAM)
 
 holdfast_test(core ${sources})
 # Fewer translation units compile the library fewer times.
-set_target_properties(holdfast_core_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
+set_target_properties(holdfast_core_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 11)
 
 if(NOT HOLDFAST_HAS_GPU)
   return()
@@ -33,7 +34,7 @@ endif()
 
 # The sanitizer waits for a stream's work when the stream is destroyed, so nothing may stall it then.
 set(stalled "*DeadStreamsHandle*:*PerThreadStreams*:*DuringALaunch*:*RunningLaunches*:*DestroyedStreams*"
-            "*StayInTurn*" "*DuringARequest*")
+            "*StayInTurn*" "*WaitsForTheLaunch*" "*WorkBeforeTheCapture*" "*DuringARequest*")
 list(JOIN stalled : stalled)
 if(HOLDFAST_COMPUTE_SANITIZER)
   add_test(NAME gpu.memcheck

@@ -70,14 +70,14 @@ TEST_F(CopyNodes, AnExecutableFromAnEarlierGraphIsUpdatedInPlace) {
     return graph::capture(s, [&] { copy(s, mapped[0], mapped[1], 100); });
   };
   graph g = capture();
-  CUgraphExec first = g.executable();
+  g.launch(s);
   g.update(capture());
   const std::uint64_t instantiations = sim::calls("cuGraphInstantiateWithFlags");
   g.update(g.copy_nodes().at(0), {.source = mapped[2]});
-  EXPECT_EQ(g.executable(), first);
-  EXPECT_EQ(sim::calls("cuGraphInstantiateWithFlags"), instantiations);
+  synchronize(s);
   reset(mapped);
   g.launch(s);
+  EXPECT_EQ(sim::calls("cuGraphInstantiateWithFlags"), instantiations);
   synchronize(s);
   EXPECT_TRUE(holds(mapped[0], 100, 2));
 }

@@ -101,7 +101,13 @@ TYPED_TEST(GraphMemory, ItOutlivesTheResourcesLastHandle) {
     synchronize(s);
     EXPECT_TRUE(holds(scratch, mib, 4));
   }
-  EXPECT_TRUE(eventually([&] { return token.use_count() == 1 && sim::live() == before; }));
+  // Segments go back only with a wait for the device, which is left to a call that may make one.
+  constexpr bool needs_a_call =
+      std::is_same_v<TypeParam, pinned_arena> || std::is_same_v<TypeParam, managed_arena>;
+  EXPECT_TRUE(eventually([&] {
+    if (needs_a_call || !sim::active()) device_arena().trim();
+    return token.use_count() == 1 && sim::live() == before;
+  }));
 }
 
 TYPED_TEST(GraphMemory, AnOlderBlockWaitsForEarlierWorkEvenIfTheGraphNeverRuns) {
@@ -159,6 +165,7 @@ TYPED_TEST(GraphMemory, AThousandInvalidatedOrAbandonedCapturesLeakNothing) {
     resource.deallocate(s, resource.allocate(s, kib), kib);
     CUgraph none = nullptr;
     EXPECT_EQ(cuStreamEndCapture(s.get(), &none), CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+    resource.deallocate(s, resource.allocate(s, kib), kib);  // the program goes on without a graph
   }
   EXPECT_LE(resource.stats().peak_reserved_bytes, 400 * mib);
   EXPECT_TRUE(drains(resource));

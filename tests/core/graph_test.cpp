@@ -1,5 +1,5 @@
 // holdfast::graph.
-#include "support/resources.hpp"
+#include "core/helpers.hpp"
 
 namespace holdfast::test {
 
@@ -35,12 +35,12 @@ class Graph : public fixture {
 
 TYPED_TEST_SUITE(Graph, all_resources, );
 
-TYPED_TEST(Graph, ALaunchIsOneDriverCallAndThereIsNoUserObject) {
+TYPED_TEST(Graph, ALaunchAddsOnlyAnEventAndThereIsNoUserObject) {
   graph g = this->relay(1);
   g.launch(this->s);
   const std::uint64_t calls = sim::calls();
   g.launch(this->s);
-  EXPECT_LE(sim::calls() - calls, 1U);
+  EXPECT_LE(sim::calls() - calls, 2U);
   EXPECT_EQ(sim::live().user_objects, 0U);
   EXPECT_TRUE(this->delivers(1));
 }
@@ -182,7 +182,7 @@ TYPED_TEST(Graph, EventsStayFewOverManyGraphsAndRecordedUses) {
     buffer<char>(this->s, this->resource, 1).record_use(this->other);
     CU(cuCtxSynchronize());
   }
-  EXPECT_LE(sim::live().events, 20U);
+  EXPECT_LE(sim::live().events, spare_events);
   EXPECT_LE(this->resource.stats().pending_bytes, 64 * kib);
 }
 

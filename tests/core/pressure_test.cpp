@@ -178,11 +178,10 @@ TEST_F(DeviceArenaPressure, NoMemoryForAnEventDoesNotFailARequestThatFits) {
     const device_arena arena;
     warm_up(arena, s, 4 * mib);
     arena.flush(s);
-    arena.trim();  // which takes the stream's event
     arena.deallocate(s, arena.allocate(s, 4 * mib), 4 * mib);
-    sim::fail_named("cuEventCreate", 1, CUDA_ERROR_OUT_OF_MEMORY);
+    sim::fail_named("cuEventRecord", 1, CUDA_ERROR_OUT_OF_MEMORY);
     EXPECT_NO_THROW(arena.deallocate(s, arena.allocate(s, mib, alignment), mib));
-    EXPECT_STREQ(sim::failed_call(), "cuEventCreate");
+    EXPECT_STREQ(sim::failed_call(), "cuEventRecord");
   }
 }
 

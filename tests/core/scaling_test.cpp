@@ -3,7 +3,7 @@
 #include <iterator>
 #include <optional>
 
-#include "support/resources.hpp"
+#include "core/helpers.hpp"
 
 namespace holdfast::test {
 
@@ -22,7 +22,7 @@ TYPED_TEST(Scaling, GraphsThatOnlyAttachLeaveNoEventsBehind) {
     }).launch(s);
     CU(cuCtxSynchronize());
   }
-  EXPECT_LE(sim::live().events, 20U);
+  EXPECT_LE(sim::live().events, spare_events);
 }
 
 TEST_F(ArenaScaling, OneThreadCleansUpAfterAllOfAResourcesGraphs) {
@@ -68,7 +68,7 @@ TEST_F(ArenaScaling, RefillingItsLimitFromPendingFreesAsksEachEventAFewTimes) {
   for (void* block : blocks) arena.deallocate(s, block, bytes);
 }
 
-TEST_F(PoolScaling, ABlockThatAwaitsADeviceWideWaitDoesNotSlowLaterCalls) {
+TEST_F(PoolScaling, AnOlderBlockFreedInACaptureDoesNotSlowLaterCalls) {
   SKIP_ON_GPU();
   const device_pool pool;
   const stream s;
@@ -80,6 +80,7 @@ TEST_F(PoolScaling, ABlockThatAwaitsADeviceWideWaitDoesNotSlowLaterCalls) {
   const std::uint64_t usual = calls_in_pairs();
   void* const older = pool.allocate(s, kib);
   graph::capture(s, [&] { pool.deallocate(s, older, kib); });
+  calls_in_pairs();  // the first of them takes the block back
   EXPECT_EQ(calls_in_pairs(), usual);
 }
 

@@ -4,19 +4,11 @@
 #include <map>
 #include <random>
 
-#include "support/resources.hpp"
+#include "core/helpers.hpp"
 
 namespace holdfast::test {
 
 HOLDFAST_SUITE(Scratch, device_resources);
-
-template <class Resource>
-void* temporary(const Resource& resource, stream_ref s, std::size_t bytes) {
-  void* const block = resource.allocate(s, bytes);
-  fill(s, block, 4, 1);
-  resource.deallocate(s, block, bytes);
-  return block;
-}
 
 TYPED_TEST(Scratch, ThreeTemporariesInARowCostOne) {
   const TypeParam resource;
