@@ -180,7 +180,9 @@ ticket submit(context& ctx, task what, std::vector<ticket> after) {
 ticket join(context& ctx, std::vector<ticket> after) {
   std::erase_if(after, done);
   after.erase(std::unique(after.begin(), after.end()), after.end());
-  if (after.size() > 1) return submit(ctx, {}, std::move(after));
+  // Waiting for another context's work is work of this context.
+  if (after.size() > 1 || (!after.empty() && after.front()->ctx != &ctx))
+    return submit(ctx, {}, std::move(after));
   return after.empty() ? nullptr : after.front();
 }
 

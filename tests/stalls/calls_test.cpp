@@ -103,6 +103,17 @@ TYPED_TEST(Calls, ThoseThatMayWaitHoldUpNoWarmAllocation) {
   }
 }
 
+HOLDFAST_STALL_SUITE(ArenaCalls, arenas);
+
+TYPED_TEST(ArenaCalls, AHigherLimitDoesNotWaitForAnotherThreadsTrim) {
+  scene<TypeParam> here;
+  here.obstruct(hindrance::stalled_stream);
+  buffer<char>(here.own, here.resource, 4 * mib).record_use(here.stalled);
+  here.caller.start([&] { here.resource.trim(); });
+  EXPECT_TRUE(here.caller.blocks());
+  EXPECT_TRUE(here.goes_on(here.bystander, [&] { here.resource.set_limit(gib); }));
+}
+
 class ClassicArena : public stall_fixture {};
 
 TEST_F(ClassicArena, GrowthThatTheDriverBlocksHoldsUpNoWarmAllocation) {
