@@ -1,1 +1,1 @@
-holdfast_test(model model_test.cpp subject.cpp)
+holdfast_test(model footprint_test.cpp model_test.cpp older_blocks_test.cpp subject.cpp)

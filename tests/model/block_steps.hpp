@@ -14,7 +14,8 @@ inline bool allocate_any(program& shared, dice& random, track& on) {
   const auto source = shared.pick_subject(random);
   std::size_t bytes = shared.pick_size(random);
   if (source->is_managed()) bytes = std::min(bytes, mib + mib / 4);
-  const std::size_t alignment = random.one_in(12) ? std::size_t{1} << random.below(22) : 256;
+  const std::size_t usual = random.one_in(4) ? 512 : 256;
+  const std::size_t alignment = random.one_in(12) ? std::size_t{1} << random.below(22) : usual;
   return on.allocate(source, bytes, alignment, random.one_in(12));
 }
 

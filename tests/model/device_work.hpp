@@ -28,6 +28,20 @@ __attribute__((no_sanitize("thread"), noinline)) inline word peek(const word* at
   return *static_cast<const volatile word*>(at);
 }
 
+/// Makes a context current for the test's own calls. With null it does nothing.
+class in_context {
+ public:
+  explicit in_context(CUcontext context) : pushed_(context != nullptr) {
+    if (pushed_) CU(cuCtxPushCurrent(context));
+  }
+  ~in_context() {
+    if (pushed_) cuCtxPopCurrent(nullptr);
+  }
+
+ private:
+  bool pushed_;
+};
+
 /// One use of a block: it stamps a word in every `stride` bytes, and then reports its progress.
 struct touch {
   static constexpr std::size_t stride = 256;
@@ -50,7 +64,11 @@ class device_work {
     CU(cuMemHostAlloc(&block, capacity * sizeof(word), CU_MEMHOSTALLOC_DEVICEMAP));
     words_ = static_cast<word*>(block);
     std::fill_n(words_, capacity, 0);
-    if (simulated) return;
+    if (simulated) {
+      CU(cuCtxCreate(&other_context_, nullptr, 0, 0));
+      CU(cuCtxPopCurrent(nullptr));
+      return;
+    }
     CU(cuModuleLoadData(&module_, ptx));
     CU(cuModuleGetFunction(&touch_, module_, "touch"));
     CU(cuModuleGetFunction(&relay_, module_, "relay"));
@@ -60,12 +78,16 @@ class device_work {
   }
   ~device_work() {
     if (module_ != nullptr) cuModuleUnload(module_);
+    if (other_context_ != nullptr) cuCtxDestroy(other_context_);
     cuMemFreeHost(words_);
   }
   device_work(const device_work&) = delete;
   device_work& operator=(const device_work&) = delete;
 
   const bool simulated = sim::active();
+
+  /// A second context of the device. On a GPU it is null, since the kernels belong to the first.
+  CUcontext other_context() const { return other_context_; }
 
   /// A zero that both the CPU and queued work can reach, until `recycle_words`.
   word* new_word() {
@@ -201,6 +223,7 @@ finish:
   word* words_ = nullptr;
   std::atomic<std::size_t> used_{first_free};
   std::atomic<word> gates_{0};
+  CUcontext other_context_ = nullptr;
   CUmodule module_ = nullptr;
   CUfunction touch_ = nullptr;
   CUfunction relay_ = nullptr;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <holdfast/graph/graph.hpp>
+#include <holdfast/graph/graph_memory.hpp>
 
 #include "model/track.hpp"
 
@@ -41,6 +42,7 @@ class graph_family {
   const std::shared_ptr<graph_life> life = std::make_shared<graph_life>();
   graph owned;
   std::vector<CUgraph> natives;
+  graph_memory owner;  // It goes after the last of the natives and their executables.
 
   bool empty() const { return members() == 0; }
 
@@ -95,7 +97,8 @@ class graph_family {
     owned = std::move(older.owned);
   }
 
-  void destroy_one() {
+  /// The owner, if it goes, may be released on `stream`.
+  void destroy_one(CUstream stream) {
     lose_a_member();
     const std::size_t chosen = random_.below(members());
     if (chosen < natives.size()) {
@@ -105,6 +108,13 @@ class graph_family {
     } else {
       watchdog::watch("a graph's destruction", waits::never, [&] { owned = {}; });
     }
+    if (!empty() || !owner) return;
+    turns_->pass(stream, [&] {
+      watchdog::watch("graph_memory's end", waits::never, [&] {
+        if (random_.one_in(2)) owner.release(stream);
+        owner = {};
+      });
+    });
   }
 
  private:

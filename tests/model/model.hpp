@@ -77,6 +77,7 @@ struct tenancy {
   std::vector<const graph_life*> scratch_users;  // the holders that had the bytes as scratch
   const graph_life* scratch_of = nullptr;        // the holder that may use the bytes again
   bool shares_bytes = false;                     // with scratch that a graph still writes
+  bool is_recorded = false;                      // a branch has declared its use
 
   bool is_held_by(const std::shared_ptr<graph_life>& graph) const {
     return std::ranges::find(holders, graph) != holders.end();

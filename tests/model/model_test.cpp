@@ -62,7 +62,7 @@ void play(program& shared, watchdog& dog, CUcontext context) {
       failing_on_exceptions([&] {
         dog.enrol(thread);
         CU(cuCtxSetCurrent(context));
-        player(shared, thread).play(steps);
+        watchdog::run_to_thread_end([&] { player(shared, thread).play(steps); });
         require(driver::current_context() == context, "the current context changed");
       });
     });
@@ -73,6 +73,11 @@ template <class Condition>
 void require_eventually(const Condition& condition, const char* otherwise) {
   require(watchdog::watch(otherwise, waits::maybe, [&] { return eventually(condition); }),
           otherwise);
+}
+
+void synchronize_context(CUcontext other) {
+  const in_context waited_for(other);
+  watchdog::watch("synchronize", waits::maybe, [] { CU(cuCtxSynchronize()); });
 }
 
 // The memory is now in caches and pending frees of streams and threads that are gone.
@@ -87,13 +92,19 @@ void check_all_returns(program& shared) {
     const bool is_exact = source->is_arena() || shared.work.simulated;
     const auto figure = is_exact ? &statistics::used_bytes : &statistics::graph_bytes;
     require_eventually([&] { return source->stats().*figure == 0; }, "bytes stay in use");
+    source->validate();
     if (source->limit != unlimited) {
+      source->set_limit(source->present_limit = source->limit);
       if (!last.allocate(source, source->limit, 256, random.one_in(2))) {
         fail("an empty resource refuses its limit: " + last.last_refusal);
       }
       last.free_all();
     }
+    // A pool's trim does not wait for frees that are queued in another context.
+    if (!source->is_arena() && shared.has_other_context)
+      synchronize_context(shared.work.other_context());
     watchdog::watch("trim", waits::maybe, [&] { source->trim(0); });
+    source->validate();
     const statistics end = source->stats();
     require(end.reserved_bytes + end.used_bytes + end.cached_bytes + end.pending_bytes == 0,
             "a trim leaves bytes behind with nothing in use");
@@ -108,13 +119,23 @@ void run_program(std::uint64_t seed, device_work& work, watchdog& dog, tally& co
   name_program(seed, threads);
   require(threads >= 1 && threads <= watchdog::max_threads, "the threads must number 1 to 64");
   const sim::live_objects before = sim::live();
+  const std::uint64_t stray_waits = watchdog::stray_device_waits();
   program shared(seed, threads, work, counts);
   play(shared, dog, driver::current_context());
   check_all_returns(shared);
-  watchdog::watch("synchronize", waits::maybe, [] { CU(cuCtxSynchronize()); });
+  synchronize_context(nullptr);
+  if (shared.has_other_context) synchronize_context(work.other_context());
   work.check_stamps();
-  require_eventually([&] { return sim::live() == before; }, "driver objects leak");
-  require(sim::violations() == 0, "a driver callback called CUDA");
+  // A resource that went before its graphs may be left to the next call that may wait.
+  const auto nothing_is_left = [&] {
+    if (sim::live() != before) subject::make({})->trim(0);
+    return sim::live() == before;
+  };
+  require_eventually(nothing_is_left, "driver objects leak");
+  require(watchdog::stray_device_waits() == stray_waits,
+          "a device-wide wait came from the background, or from a call that may not wait");
+  require(sim::violations() == 0,
+          "a driver callback called CUDA, or a call named a destroyed pool");
   work.recycle_words();
 }
 
@@ -126,6 +147,7 @@ void print(const tally& counts, std::uint64_t programs) {
             << counts.invalidated_captures << " invalidated on purpose, " << counts.launches
             << " launches\n"
             << counts.reuses << " reuses (" << counts.scratch_reuses << " of scratch, "
+            << counts.recorded_reuses << " of recorded scratch, "
             << counts.reuses_ordered_by_resource << " checked by a synchronize)\n";
 }
 
@@ -154,6 +176,9 @@ TEST_F(Model, RandomProgramsKeepTheContract) {
   EXPECT_GT(counts.invalidated_captures, 10U);
   EXPECT_GT(counts.scratch_reuses, 100U);
   EXPECT_GT(counts.reuses_ordered_by_resource, 0U);
+  EXPECT_GT(counts.recorded_reuses, 2U);
+  EXPECT_GT(counts.frees_in_other_context, 100U);
+  EXPECT_GT(counts.owned_captures, 100U);
   EXPECT_GT(counts.refusals, 10U);
 }
 

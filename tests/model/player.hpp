@@ -25,6 +25,7 @@ class player {
     }
     menu_.insert(menu_.end(), 200, &player::work_on_blocks);
     for (CUstream& each : spare_streams_) RELAXED(cuStreamCreate(&each, CU_STREAM_NON_BLOCKING));
+    RELAXED(cuStreamCreate(&launch_stream_, CU_STREAM_NON_BLOCKING));
     for (int i = 0; i < 3; ++i) tracks_.push_back(new_track());
     add_track(CU_STREAM_PER_THREAD);
     if (shared.has_legacy_stream()) add_track(CU_STREAM_LEGACY);
@@ -39,6 +40,7 @@ class player {
       if (is_created(each->stream)) RELAXED(cuStreamDestroy(each->stream));
     }
     for (CUstream each : spare_streams_) RELAXED(cuStreamDestroy(each));
+    RELAXED(cuStreamDestroy(launch_stream_));
   }
 
  private:
@@ -49,7 +51,8 @@ class player {
             {&player::receive, 6},     {&player::synchronize, 2},     {&player::stall, 2},
             {&player::flush, 2},       {&player::replace_stream, 8},  {&player::trim, 1},
             {&player::check_limit, 2}, {&player::replace_subject, 1}, {&player::capture, 8},
-            {&player::launch, 10},     {&player::multiply_graph, 4},  {&player::destroy_graph, 8}};
+            {&player::launch, 10},     {&player::multiply_graph, 4},  {&player::destroy_graph, 8},
+            {&player::set_limit, 1},   {&player::validate, 2}};
   }
 
   void step() {
@@ -59,6 +62,12 @@ class player {
   }
 
   track& any_track() { return *random_.pick(tracks_); }
+
+  // Graphs are launched only in the context that captured them.
+  CUstream launch_stream() {
+    const track& chosen = any_track();
+    return chosen.other_context == nullptr ? chosen.stream : launch_stream_;
+  }
 
   // Blocks
 
@@ -101,11 +110,16 @@ class player {
 
   std::unique_ptr<track> new_track() {
     const bool blocking = random_.one_in(4);
+    const bool is_other = program_.has_other_context && random_.one_in(3);
+    CUcontext context = is_other ? program_.work.other_context() : nullptr;
+    const in_context home(context);
     CUstream made = nullptr;
     RELAXED(cuStreamCreate(&made, blocking ? CU_STREAM_DEFAULT : CU_STREAM_NON_BLOCKING));
     std::erase(blocking_, made);
     if (blocking) blocking_.push_back(made);
-    return std::make_unique<track>(program_, random_, made);
+    auto result = std::make_unique<track>(program_, random_, made);
+    result->other_context = context;
+    return result;
   }
 
   void synchronize() { any_track().synchronize(); }
@@ -144,6 +158,24 @@ class player {
             "used_bytes is less than the live blocks");
   }
 
+  // Only a limit below the reserved bytes gives the right to wait.
+  void set_limit() {
+    const auto source = program_.pick_subject(random_);
+    if (!source->is_arena() || source->limit == unlimited) return;
+    const std::size_t bytes = source->limit >> (random_.one_in(2) ? 0 : random_.below(3));
+    const bool fits = bytes == source->limit ||
+                      (program_.threads == 1 && bytes >= source->stats().reserved_bytes);
+    watchdog::watch("set_limit", fits ? waits::never : waits::maybe,
+                    [&] { source->set_limit(bytes); });
+    source->present_limit = bytes;
+  }
+
+  void validate() {
+    if (program_.threads > 1) return;
+    const auto source = program_.pick_subject(random_);
+    watchdog::watch("validate", waits::never, [&] { source->validate(); });
+  }
+
   void replace_subject() {
     if (random_.one_in(2)) program_.replace_subject(random_);
   }
@@ -155,7 +187,8 @@ class player {
     std::unique_ptr<track> origin = random_.take(tracks_);
     const bool blocking = !is_created(origin->stream) ||
                           std::ranges::find(blocking_, origin->stream) != blocking_.end();
-    if (origin->stream != CU_STREAM_LEGACY && (!blocking || program_.captures_blocking_streams())) {
+    if (origin->stream != CU_STREAM_LEGACY && origin->other_context == nullptr &&
+        (!blocking || program_.captures_blocking_streams())) {
       std::unique_ptr<track> blocked = blocking ? set_aside_legacy_stream() : nullptr;
       capture_on(*origin, blocked.get());
       if (blocked) {
@@ -190,20 +223,28 @@ class player {
                    spare_streams_, *family, grouped ? &group_ : nullptr,
                    step_beside}
         .run();
+    if (random_.one_in(2)) use_spare_stream();
     if (family->empty()) return;
     if (!origin.blocks.empty() && random_.one_in(3)) family->attach(random_.pick(origin.blocks));
     if (family->owned && !families_.empty() && families_.back()->owned && random_.one_in(2)) {
-      families_.back()->launch(any_track().stream);
+      families_.back()->launch(launch_stream());
       family->take_over(*families_.back());
       if (families_.back()->empty()) families_.pop_back();
     }
-    if (random_.one_in(2)) family->launch(any_track().stream);
+    if (random_.one_in(2)) family->launch(launch_stream());
     families_.push_back(std::move(family));
     while (families_.size() > 4) destroy_graph();
   }
 
+  // An event on a stream that was a branch says nothing about the work before the capture.
+  void use_spare_stream() {
+    track spare(program_, random_, random_.pick(spare_streams_));
+    allocate_any(program_, random_, spare);
+    spare.free_all();
+  }
+
   void launch() {
-    if (!families_.empty()) random_.pick(families_)->launch(any_track().stream);
+    if (!families_.empty()) random_.pick(families_)->launch(launch_stream());
   }
 
   void multiply_graph() {
@@ -213,8 +254,8 @@ class player {
   void destroy_graph() {
     if (families_.empty()) return;
     std::unique_ptr<graph_family> family = random_.take(families_);
-    if (random_.one_in(3)) family->launch(any_track().stream);
-    family->destroy_one();
+    if (random_.one_in(3)) family->launch(launch_stream());
+    family->destroy_one(launch_stream());
     if (!family->empty()) families_.push_back(std::move(family));
   }
 
@@ -224,6 +265,7 @@ class player {
   tracks tracks_;
   std::vector<CUstream> blocking_;
   std::array<CUstream, 3> spare_streams_{};
+  CUstream launch_stream_ = nullptr;
   bool capturing_ = false;
   std::vector<std::unique_ptr<graph_family>> families_;
   scratch_group group_;

@@ -51,6 +51,9 @@ struct tally {
   count launches{0};
   count reuses{0};
   count scratch_reuses{0};
+  count recorded_reuses{0};
+  count frees_in_other_context{0};
+  count owned_captures{0};
   count reuses_ordered_by_resource{0};
   count refusals{0};
   count trims{0};
@@ -83,6 +86,7 @@ class program {
       : seed(number), threads(thread_count), work(device), counts(totals) {
     dice random(seed);
     shares_legacy_stream = random.one_in(2);
+    has_other_context = random.one_in(3) && work.other_context() != nullptr;
     const std::size_t size_bits = 10 + 4 * random.below(4);
     sizes_.resize(1 + random.below(12));
     for (std::size_t& size : sizes_) size = any_size(random, size_bits);
@@ -100,6 +104,7 @@ class program {
   // Any use of the legacy stream ruins a capture on a blocking stream. So several threads get one
   // or the other, and only a single thread gets both.
   bool shares_legacy_stream = false;
+  bool has_other_context = false;
 
   bool has_legacy_stream() const { return threads == 1 || shares_legacy_stream; }
   bool captures_blocking_streams() const { return threads == 1 || !shares_legacy_stream; }

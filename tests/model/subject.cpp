@@ -38,6 +38,18 @@ class erased final : public subject {
   void flush([[maybe_unused]] stream_ref stream) override {
     if constexpr (requires { resource_.flush(stream); }) resource_.flush(stream);
   }
+  void deallocate_by_address([[maybe_unused]] std::optional<stream_ref> stream,
+                             [[maybe_unused]] void* block) override {
+    if constexpr (requires { resource_.deallocate_sync(block); }) {
+      stream ? resource_.deallocate(*stream, block) : resource_.deallocate_sync(block);
+    }
+  }
+  void set_limit([[maybe_unused]] std::size_t bytes) override {
+    if constexpr (requires { resource_.set_limit(bytes); }) resource_.set_limit(bytes);
+  }
+  void validate() override {
+    if constexpr (requires { resource_.snapshot(); }) resource_.validate();
+  }
   void trim(std::size_t keep) override { resource_.trim(keep); }
   statistics stats() override { return resource_.stats(); }
 

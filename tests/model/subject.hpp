@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <memory>
+#include <optional>
 
 #include <holdfast/core/out_of_memory.hpp>
 #include <holdfast/core/stream_ref.hpp>
@@ -27,7 +28,7 @@ inline constexpr unsigned species_count = 7;
 
 struct recipe {
   species type{};
-  std::size_t limit = unlimited;
+  std::size_t limit = unlimited;  // `set_limit` never goes above it
   std::size_t initial_size = 0;
 
   bool is_arena() const { return type < species::device_pool; }
@@ -52,12 +53,18 @@ class subject : public recipe {
   virtual void attach(stream_ref capturing, void* block, std::size_t bytes) = 0;
   virtual void attach(graph& owner, void* block, std::size_t bytes) = 0;
   virtual void attach(CUgraph owner, void* block, std::size_t bytes) = 0;
-  /// Does nothing for a pool.
+
+  // These do nothing for a pool.
+  virtual void deallocate_by_address(std::optional<stream_ref> stream, void* block) = 0;
   virtual void flush(stream_ref stream) = 0;
+  virtual void set_limit(std::size_t bytes) = 0;
+  virtual void validate() = 0;
+
   virtual void trim(std::size_t keep) = 0;
   virtual statistics stats() = 0;
 
   std::atomic<std::size_t> live_bytes{0};  // the test's own count
+  std::atomic<std::size_t> present_limit{limit};
 
  protected:
   explicit subject(const recipe& wanted) : recipe(wanted) {}

@@ -2,6 +2,7 @@
 // resource and to the model together.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -24,6 +25,8 @@ class track {
         progress_(shared.work.new_word()) {}
 
   CUstream stream;
+  /// The stream's context, unless that is the primary one.
+  CUcontext other_context = nullptr;
   /// Every use of these is ordered before the stream's end, or is known to the resource.
   std::vector<block> blocks;
   /// False for an invalidated capture, and for the legacy stream beside a blocking capture.
@@ -33,8 +36,7 @@ class track {
 
   void follow(const track& earlier) {
     if (&earlier == this) return;
-    const relaxed_capture_scope relaxed;
-    order(earlier.stream, stream);
+    wait_for(earlier.record_event());
     known_.add(earlier.known_);
   }
 
@@ -71,7 +73,8 @@ class track {
   /// Tells the resource that the block's free need not be ordered after this stream.
   void declare_use(block& used) {
     ++program_.counts.operations;
-    if (capture_ && random_.one_in(2)) {
+    const bool attaches = capture_ && random_.one_in(3);
+    if (attaches) {
       watchdog::watch("attach", waits::never,
                       [&] { used.source->attach(stream_ref(stream), used.start, used.bytes); });
     } else {
@@ -80,7 +83,9 @@ class track {
     }
     if (!capture_) return;
     used.record->hold(capture_);
-    used.record->scratch_of = nullptr;
+    // Recorded scratch may be used again, after all of its `captured_uses`.
+    if (attaches) used.record->scratch_of = nullptr;
+    used.record->is_recorded = true;
   }
 
   void free(block freed) {
@@ -88,43 +93,58 @@ class track {
     if (capture_ && takes_work) freed.record->hold(capture_);
     if (!takes_work) freed.record->scratch_of = nullptr;
     leave(freed);
-    watchdog::watch("deallocate", waits::never,
-                    [&] { freed.source->deallocate(stream, freed.start, freed.bytes); });
+    if (other_context != nullptr) ++program_.counts.frees_in_other_context;
+    watchdog::watch("deallocate", waits::never, [&] {
+      if (by_address(freed)) return freed.source->deallocate_by_address(stream, freed.start);
+      freed.source->deallocate(stream, freed.start, freed.bytes);
+    });
   }
 
   void free_sync(block freed) {
     synchronize();
     if (!freed.record->uses.finished()) return free(std::move(freed));
     leave(freed);
-    watchdog::watch("deallocate_sync", waits::never,
-                    [&] { freed.source->deallocate_sync(freed.start, freed.bytes); });
+    watchdog::watch("deallocate_sync", waits::never, [&] {
+      if (by_address(freed)) return freed.source->deallocate_by_address({}, freed.start);
+      freed.source->deallocate_sync(freed.start, freed.bytes);
+    });
   }
 
   void free_all() {
     while (!blocks.empty()) free(random_.take(blocks));
   }
 
-  void send(block sent) {
-    parcel wrapped{std::move(sent), nullptr, known_};
-    RELAXED(cuEventCreate(&wrapped.sent, CU_EVENT_DISABLE_TIMING));
-    RELAXED(cuEventRecord(wrapped.sent, stream));
-    program_.post(std::move(wrapped));
-  }
+  void send(block sent) { program_.post({std::move(sent), record_event(), known_}); }
 
   void receive() {
     for (parcel& each : program_.collect()) {
-      RELAXED(cuStreamWaitEvent(stream, each.sent, 0));
-      RELAXED(cuEventDestroy(each.sent));
+      wait_for(each.sent);
       known_.add(each.known);
       blocks.push_back(std::move(each.contents));
     }
   }
 
  private:
+  CUevent record_event() const {
+    const in_context home(other_context);
+    CUevent made = nullptr;
+    RELAXED(cuEventCreate(&made, CU_EVENT_DISABLE_TIMING));
+    RELAXED(cuEventRecord(made, stream));
+    return made;
+  }
+
+  /// Destroys the event.
+  void wait_for(CUevent recorded) const {
+    RELAXED(cuStreamWaitEvent(stream, recorded, 0));
+    RELAXED(cuEventDestroy(recorded));
+  }
+
   static touch touch_of(const block& used) {
     const auto count = static_cast<word>((used.bytes - sizeof(word)) / touch::stride + 1);
     return {used.start, count, used.stamp, used.is_stamped || used.is_stamped_in_capture ? 1U : 0U};
   }
+
+  bool by_address(const block& freed) { return freed.source->is_arena() && random_.one_in(3); }
 
   // All of a block's uses write the same stamp, so they may overlap one another.
   void queue_use(block& used) {
@@ -157,15 +177,22 @@ class track {
   // only if no graph has given memory back meanwhile.
   word* request(subject& source, std::size_t bytes, std::size_t alignment, bool sync) {
     const bool can_tell = program_.threads == 1 && source.limit != unlimited;
-    const std::size_t kept = can_tell ? source.stats().graph_bytes : 0;
+    const statistics before = can_tell ? source.stats() : statistics{};
     if (can_tell) sim::settle();
     word* start = try_request(source, bytes, alignment, sync);
+    if (can_tell && source.is_arena()) {
+      require(source.stats().reserved_bytes <=
+                  std::max(before.reserved_bytes, source.present_limit.load()),
+              "an arena has grown past the limit that was set");
+    }
     if (start != nullptr) return start;
     ++program_.counts.refusals;
-    if (!can_tell) return nullptr;
+    // An arena that is still above a lowered limit does not wait for memory.
+    if (!can_tell || (source.is_arena() && before.reserved_bytes > source.present_limit))
+      return nullptr;
     watchdog::watch("trim", waits::maybe, [&] { source.trim(0); });
     start = try_request(source, bytes, alignment, sync);
-    if (start != nullptr && source.stats().graph_bytes >= kept) {
+    if (start != nullptr && source.stats().graph_bytes >= before.graph_bytes) {
       fail("a trim was all that this request needed: " + last_refusal);
     }
     return start;
@@ -177,6 +204,10 @@ class track {
     for (const auto& last : displaced) unordered.add(check_succession(*last, *made.record, by));
     if (!displaced.empty()) ++program_.counts.reuses;
     if (made.record->shares_bytes) ++program_.counts.scratch_reuses;
+    const auto is_recorded_scratch = [&](const auto& last) {
+      return last->is_recorded && by.capture != nullptr && last->scratch_of == by.capture;
+    };
+    if (std::ranges::any_of(displaced, is_recorded_scratch)) ++program_.counts.recorded_reuses;
     if (unordered.finished()) return;
     // The resource may have made the stream wait. The simulated driver runs only the work that a
     // synchronize needs, so this finds out.

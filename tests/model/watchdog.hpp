@@ -6,6 +6,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <stop_token>
 #include <string>
 #include <thread>
@@ -22,6 +23,26 @@ class watchdog {
     std::atomic<const char*> call{""};
   };
 
+  class open_call {
+   public:
+    open_call(const char* name, waits right) : right_(right) {
+      own_post->call = name;
+      own_post->state += static_cast<std::uint64_t>(right);
+    }
+    ~open_call() {
+      const std::uint64_t made = sim::own_device_waits() - earlier_waits_;
+      if (made != 0 && right_ == waits::never) {
+        fail(std::string("hidden wait: ") + own_post->call.load() + " waits for the device");
+      }
+      rightful_waits += made;
+      own_post->state = (own_post->state | 3) + 1;
+    }
+
+   private:
+    waits right_;
+    std::uint64_t earlier_waits_ = sim::own_device_waits();
+  };
+
  public:
   static constexpr unsigned max_threads = 64;
 
@@ -31,14 +52,24 @@ class watchdog {
   /// Each thread that makes calls takes a number of its own, up to `max_threads`.
   void enrol(unsigned thread) { own_post = &posts_.at(thread); }
 
+  /// Runs a thread's whole `work`. One that has used a pool may then wait for its per-thread
+  /// stream.
+  template <class Work>
+  static void run_to_thread_end(const Work& work) {
+    // The library's thread-local objects are made after this one, and so destroyed before it.
+    thread_local std::optional<open_call> ending;
+    ending.reset();
+    work();
+    ending.emplace("the thread's end", waits::maybe);
+  }
+
+  /// The device-wide waits that came from no call with the right to wait.
+  static std::uint64_t stray_device_waits() { return sim::device_waits() - rightful_waits; }
+
   /// Runs `step`. Calls do not nest.
   template <class Step>
   static auto watch(const char* name, waits right, const Step& step) {
-    struct leave {
-      ~leave() { own_post->state = (own_post->state | 3) + 1; }
-    } const on_return;
-    own_post->call = name;
-    own_post->state += static_cast<std::uint64_t>(right);
+    const open_call call(name, right);
     return step();
   }
 
@@ -83,6 +114,7 @@ class watchdog {
   }
 
   static inline thread_local post* own_post = nullptr;
+  static inline std::atomic<std::uint64_t> rightful_waits{0};
   std::array<post, max_threads + 1> posts_{};
   device_work& work_;
   std::jthread thread_;
