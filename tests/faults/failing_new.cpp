@@ -1,5 +1,6 @@
 #include "failing_new.hpp"
 
+#include <atomic>
 #include <cstdlib>
 #include <new>
 
@@ -9,19 +10,36 @@ namespace holdfast::test {
 namespace {
 
 thread_local std::uint64_t countdown = 0;
+thread_local bool lasts = false;
+std::atomic<bool> exhausted{false};
+
+bool refuses() {
+  if ((countdown == 0 && !exhausted) || sim::inside_call()) return false;
+  if (countdown == 0) return true;
+  if (--countdown != 0) return false;
+  exhausted = lasts;
+  return true;
+}
 
 void* allocate(std::size_t bytes, std::size_t alignment) {
   void* block = nullptr;
-  const bool counts = countdown != 0 && !sim::inside_call();
-  if (counts) --countdown;
-  const bool refuse = counts && countdown == 0;
-  if (refuse || posix_memalign(&block, alignment, bytes) != 0) throw std::bad_alloc();
+  if (refuses() || posix_memalign(&block, alignment, bytes) != 0) throw std::bad_alloc();
   return block;
 }
 
 }  // namespace
 
-void fail_allocation(std::uint64_t n) { countdown = n; }
+void fail_allocation(std::uint64_t n) {
+  countdown = n;
+  lasts = false;
+  exhausted = false;
+}
+
+void fail_allocations_from(std::uint64_t n) {
+  fail_allocation(n);
+  lasts = true;
+}
+
 bool allocation_failure_pending() { return countdown != 0; }
 
 }  // namespace holdfast::test
