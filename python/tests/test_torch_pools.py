@@ -112,6 +112,22 @@ def a_capture_may_fork_and_record_streams():
     assert (values(output), values(*others)) == ({3}, {7})
 
 
+def a_mem_pool_may_be_left_in_a_capture_while_a_branch_uses_its_block():
+    pool, side, graph = torch.cuda.MemPool(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        with torch.cuda.use_mem_pool(pool):
+            shared = empty(4 * MIB)
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                shared.fill_(1)
+            shared.record_stream(side)
+            address = shared.data_ptr()
+            del shared
+        with torch.cuda.use_mem_pool(pool):
+            assert empty(4 * MIB).data_ptr() != address
+        torch.cuda.current_stream().wait_stream(side)
+
+
 def another_thread_allocates_outside_a_capture():
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
 
@@ -164,6 +180,7 @@ def test_graphs():
         graphs_in_one_pool_share_their_temporaries,
         a_capture_takes_nothing_that_eager_tensors_get_later,
         a_capture_may_fork_and_record_streams,
+        a_mem_pool_may_be_left_in_a_capture_while_a_branch_uses_its_block,
         another_thread_allocates_outside_a_capture,
         pools_and_eager_tensors_share_one_limit,
         graphed_callables_train_like_eager_ones,

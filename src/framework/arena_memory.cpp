@@ -74,7 +74,13 @@ void arena_memory::close_pool(pool_id pool) {
   if (!driver::forked()) bound().close_pool(pool);  // a child may well destroy its parent's graphs
 }
 
-void arena_memory::end_capture(pool_id pool) { bound().end_capture(pool); }
+void arena_memory::end_captures() { bound().end_captures(); }
+
+block arena_memory::segment_around(const block& live) {
+  const detail::range whole =
+      arena_.memory().extents_around({reinterpret_cast<detail::address>(live.begin), live.bytes});
+  return {reinterpret_cast<void*>(whole.begin), whole.size};
+}
 
 std::size_t arena_memory::pool_bytes(pool_id pool) { return bound().pool_bytes(pool); }
 

@@ -25,7 +25,8 @@ class arena_memory final : public device_memory {
   void end_stream(holdfast_stream stream) override;
 
   void close_pool(pool_id pool) override;
-  void end_capture(pool_id pool) override;
+  void end_captures() override;
+  block segment_around(const block& live) override;
   std::size_t pool_bytes(pool_id pool) override;
   std::vector<block> live_blocks(pool_id pool) override;
   bool restore(const block& earlier) override;

@@ -73,6 +73,9 @@ class device_memory {
   /// `begin` is null if no live block begins there.
   virtual block find(const void* begin) const noexcept = 0;
 
+  /// The whole allocations of the driver that a live block lies in.
+  virtual block segment_around(const block& live) = 0;
+
   /// The block's free will wait for all that the stream, which is `device`'s, has queued by then.
   virtual void record_stream(void* begin, holdfast_stream stream, int device) = 0;
   /// Call just before a stream is destroyed. The next stream to get its handle can then have its
@@ -81,8 +84,8 @@ class device_memory {
 
   /// A pool begins with its first block. Once it is closed, its memory returns with a trim.
   virtual void close_pool(pool_id pool) = 0;
-  /// The pool is in no capture now, so that what a capture's branches used is free again.
-  virtual void end_capture(pool_id pool) = 0;
+  /// No capture is under way now, so that what a capture's branches used is free again.
+  virtual void end_captures() = 0;
   virtual std::size_t pool_bytes(pool_id pool) = 0;
   virtual std::vector<block> live_blocks(pool_id pool) = 0;
   /// Makes free memory of a stream or a pool into this block again. False if any of it is not free

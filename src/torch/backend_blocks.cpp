@@ -134,12 +134,13 @@ void backend::enablePeerAccess(DeviceIndex reader, DeviceIndex owner) {
   on(owner).memory().grant_access(reader);
 }
 
-// To its users, a block is an allocation of its own.
+// Extensions pass the result to cudaIpcGetMemHandle, and send their offset from it.
 void* backend::getBaseAllocation(void* begin, std::size_t* size) {
-  const device_allocator* const holder = holder_of(begin);
+  device_allocator* const holder = holder_of(begin);
   if (holder == nullptr) return native_.getBaseAllocation(begin, size);
-  if (size != nullptr) *size = counted_size(holder->find(begin).bytes);
-  return begin;
+  const framework::block segment = holder->memory().segment_around(holder->find(begin));
+  if (size != nullptr) *size = segment.bytes;
+  return segment.begin;
 }
 
 caching::ShareableHandle backend::shareIpcHandle(void* begin) {

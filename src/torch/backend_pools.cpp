@@ -85,9 +85,13 @@ void backend::beginAllocateToPool(DeviceIndex device, MempoolId_t pool,
 void backend::endAllocateToPool(DeviceIndex device, MempoolId_t pool) {
   device_allocator& own = on(device);
   const std::optional<pool_choice> ended = own.pools.end_route(pool);
-  if (!ended || ended->is_native) return native_.endAllocateToPool(device, pool);
-  tell_native_of_route(device, -1);
-  if (own.opened() != nullptr) own.memory().end_capture(number_of(pool));
+  if (!ended || ended->is_native) {
+    native_.endAllocateToPool(device, pool);
+  } else {
+    tell_native_of_route(device, -1);
+  }
+  // A MemPool's route may end in the middle of a graph's.
+  if (own.opened() != nullptr && !own.pools.has_routes()) own.memory().end_captures();
 }
 
 void backend::setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool value) {

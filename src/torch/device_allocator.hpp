@@ -129,13 +129,15 @@ class device_allocator {
   }
 
   [[gnu::noinline]] bool free_observed(framework::device_memory& from, void* begin) {
-    if (from.find(begin).begin == nullptr) return false;
+    framework::block freed;
+    // A forked child finds nothing, though its frees are accepted.
+    if (from.find(begin).begin == nullptr)
+      return from.free(begin, freed) != framework::free_result::unknown;
     if (const c10::impl::PyInterpreter* const python = c10::impl::GPUTrace::get_trace()) {
       (*python)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<std::uintptr_t>(begin));
     }
     const stack_trace stack = counts.events.gather(RecordContext::ALL);
     std::unique_lock in_order(counts.events.mutex);
-    framework::block freed;
     const framework::free_result result = from.free(begin, freed);
     if (!count_freed(result, freed)) return false;
     counts.events.freed(freed, stack);

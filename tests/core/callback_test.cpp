@@ -41,6 +41,15 @@ TYPED_TEST(Callback, IsNotAskedForWhatCouldNeverFit) {
   EXPECT_EQ(this->calls, 0);
 }
 
+TYPED_TEST(Callback, GoesWithTheLastHandleEvenIfAGraphKeepsTheResource) {
+  const auto token = std::make_shared<int>();
+  const graph keeper = graph::capture(this->s, [&] {
+    temporary(TypeParam({.on_out_of_memory = [token](const out_of_memory&) { return false; }}),
+              this->s, mib);
+  });
+  EXPECT_EQ(token.use_count(), 1);
+}
+
 TYPED_TEST(Callback, MayFreeABlockOfTheCapture) {
   const native_graph captured(this->s, [&] {
     std::optional<buffer<char>> cached(std::in_place, this->s, this->resource, 12 * mib);

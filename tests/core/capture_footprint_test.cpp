@@ -119,6 +119,89 @@ TYPED_TEST(CapturedFrees, AnOlderBlockWaitsForTheWorkBeforeTheCapture) {
   EXPECT_TRUE(is_kept(resource, other, older));
 }
 
+TYPED_TEST(CapturedFrees, OneOnABranchWaitsForTheEarlierWorkOfBothStreams) {
+  for (const int variant : {0, 1, 2, 3, 4, 5}) {
+    SCOPED_TRACE(variant);
+    const TypeParam resource;
+    const stream origin;
+    const stream branch;
+    const stream other;
+    const stream_ref busy = variant % 2 == 0 ? origin : branch;
+    const stream_ref idle = variant % 2 == 0 ? branch : origin;
+    void* const older = resource.allocate(busy, mib);
+    const gate stall(busy);
+    fill(busy, older, mib, 1);
+    const auto consume = [&] {
+      const graph_memory owner = variant / 2 == 1 ? graph_memory(origin) : graph_memory();
+      order(origin, branch);
+      resource.deallocate(branch, older, mib);
+      order(branch, origin);
+    };
+    variant / 2 == 0 ? void(graph::capture(origin, consume)) : void(native_graph(origin, consume));
+    ASSERT_TRUE(eventually([&] { return resource.stats().graph_bytes == 0; }));
+    warm_up(resource, idle);
+    synchronize(idle);
+    EXPECT_TRUE(is_kept(resource, other, older));
+  }
+}
+
+TYPED_TEST(CapturedFrees, OneForWhichTheDriverHasNoStreamIsStillKeptForTheGraph) {
+  SKIP_ON_GPU();
+  const TypeParam resource;
+  const stream s;
+  void* const older = resource.allocate(s, mib);
+  const graph holder = graph::capture(s, [&] {
+    sim::fail_named("cuStreamCreate", 1, CUDA_ERROR_OUT_OF_MEMORY);
+    resource.deallocate(s, older, mib);
+  });
+  EXPECT_STREQ(sim::failed_call(), "cuStreamCreate");
+  resource.trim();
+  EXPECT_EQ(resource.stats().graph_bytes, mib);
+}
+
+TYPED_TEST(CapturedFrees, AGroupGetsBackOutputsWhoseLaunchesLeftNoEvent) {
+  const TypeParam resource({.limit = 64 * mib});
+  const stream s;
+  const scratch_group group;
+  const graph keeps_the_group = graph::capture(s, [&] {
+    group.join(s);
+    temporary(resource, s, kib);
+  });
+  for (int round = 0; round < 10; ++round) {
+    graph_memory owner;
+    void* output = nullptr;
+    const native_graph captured(s, [&] {
+      owner = graph_memory(s);
+      group.join(s);
+      ASSERT_NO_THROW(output = resource.allocate(s, 16 * mib));
+    });
+    resource.deallocate(s, output, 16 * mib);
+  }
+}
+
+TEST_F(CaptureFootprint, OutputsBehindARunningLaunchAreNotAllQueriedForEachRequest) {
+  const device_arena arena;
+  const scratch_group group;
+  std::vector<void*> outputs(500);
+  const auto capture = [&] {
+    return graph::capture(s, [&] {
+      group.join(s);
+      for (void*& each : outputs) each = arena.allocate(s, kib);
+      temporary(arena, s, kib);
+    });
+  };
+  const graph keeps_the_group = capture();
+  graph running = capture();
+  running.instantiate();
+  const gate stall(s);
+  running.launch(s);
+  for (void* each : outputs) arena.deallocate(s, each);
+  running = {};
+  const std::uint64_t queries = sim::calls("cuEventQuery");
+  capture();
+  EXPECT_LE(sim::calls("cuEventQuery") - queries, 20 * outputs.size());
+}
+
 TYPED_TEST(CapturedFrees, ThoseOfStreamsThatDieAtOnceComeBackWhenMemoryIsShort) {
   const TypeParam resource({.limit = 16 * mib});
   for (int round = 0; round < 100; ++round) {

@@ -87,10 +87,8 @@ TYPED_TEST(GraphMemory, ClonesParentsExecutablesAndLaunchesEachKeepIt) {
 TYPED_TEST(GraphMemory, ItOutlivesTheResourcesLastHandle) {
   const stream s;
   const sim::live_objects before = sim::live();
-  const auto token = std::make_shared<int>();  // the resource's callback shares it to the end
   {
-    std::optional<TypeParam> resource(
-        TypeParam({.on_out_of_memory = [token](const out_of_memory&) { return false; }}));
+    std::optional<TypeParam> resource(std::in_place);
     void* scratch = nullptr;
     native_graph graph(s, [&] {
       fill(s, scratch = resource->allocate(s, mib), mib, 4);
@@ -105,8 +103,8 @@ TYPED_TEST(GraphMemory, ItOutlivesTheResourcesLastHandle) {
   constexpr bool needs_a_call =
       std::is_same_v<TypeParam, pinned_arena> || std::is_same_v<TypeParam, managed_arena>;
   EXPECT_TRUE(eventually([&] {
-    if (needs_a_call || !sim::active()) device_arena().trim();
-    return token.use_count() == 1 && sim::live() == before;
+    if (needs_a_call) device_arena().trim();
+    return sim::live() == before;
   }));
 }
 

@@ -1,5 +1,7 @@
 // What the PyTorch backend and the CuPy module ask of libholdfast, without either framework.
+#include <chrono>
 #include <optional>
+#include <thread>
 
 #include "c_api/helpers.hpp"
 #include "framework/memory.hpp"
@@ -72,11 +74,51 @@ TEST_F(Framework, ABranchOfACaptureKeepsARecordedBlockUntilTheCaptureEnds) {
     order(side, s);
   });
   EXPECT_EQ(graph.node_count(), 1);
-  memory.end_capture(pool);
+  memory.end_captures();
   EXPECT_TRUE(memory.restore({block, mib, s.get(), pool}));
   EXPECT_FALSE(memory.restore({block, mib, s.get(), pool}));
   drop(memory, block);
   memory.close_pool(pool);
+}
+
+TEST_F(Framework, AStreamThatBeginsToCaptureDuringAFreeKeepsItsCapture) {
+  SKIP_ON_GPU();
+  void* const block = memory.allocate(s.get(), mib, no_pool);
+  memory.record_stream(block, side.get(), 0);
+  sim::block_named("cuEventRecord");
+  std::thread freeing([&] { drop(memory, block); });
+  EXPECT_TRUE(eventually([] { return sim::blocked_calls() == 1; }));
+  const native_graph unharmed(side, [&] {
+    sim::unblock();
+    freeing.join();
+    EXPECT_FALSE(is_reused(s, block));
+  });
+  memory.end_captures();
+  synchronize(side);
+  EXPECT_TRUE(is_reused(s, block));
+}
+
+TEST_F(Framework, ARecordedBlockServesOneThreadWhileAnotherWaitsForIt) {
+  memory.set_limit(64 * mib);
+  void* const block = memory.allocate(s.get(), 48 * mib, no_pool);
+  memory.record_stream(block, side.get(), 0);
+  gate busy(side);
+  drop(memory, block);
+  std::thread trimming([&] { memory.trim(); });
+  std::this_thread::sleep_for(std::chrono::milliseconds(30));
+  busy.open_after_ms(100);
+  EXPECT_NO_THROW(drop(memory, memory.allocate(s.get(), 48 * mib, no_pool)));
+  trimming.join();
+}
+
+TEST_F(Framework, ABlocksSegmentIsWhatTheDriverAllocated) {
+  void* const first = memory.allocate(s.get(), kib, no_pool);
+  void* const second = memory.allocate(s.get(), kib, no_pool);
+  const framework::block segment = memory.segment_around(memory.find(second));
+  EXPECT_EQ(segment.bytes, 2 * mib);
+  EXPECT_EQ(segment.begin, memory.segment_around(memory.find(first)).begin);
+  drop(memory, first);
+  drop(memory, second);
 }
 
 TEST_F(Framework, APoolKeepsItsFreeMemoryUntilItIsClosedAndTheDeviceHasFinished) {

@@ -144,12 +144,16 @@ class arena_state final : public resource_state {
 
   void set_limit(std::size_t bytes) {
     const auto active = device_.activate();
-    const std::lock_guard alone(trimming_);
     const std::size_t most = std::min(bytes, capacity_);
-    limit_ = bytes;
-    backing_->set_limit(most);
-    lanes_.set_limit(most);
+    {
+      const std::lock_guard lock(backing_->mutex);
+      limit_ = bytes;
+      backing_->set_limit(most);
+      lanes_.set_limit(most);
+    }
     const auto excess = [&] { return std::max(backing_->reserved(), most) - most; };
+    if (excess() == 0) return;  // and so it does not wait behind another thread's trim
+    const std::lock_guard alone(trimming_);
     if (excess() != 0) supply_.shrink(excess(), 0, device_wait::allowed);
     if (excess() == 0) return;
     recover_all(device_wait::allowed);
@@ -324,7 +328,7 @@ class arena_state final : public resource_state {
     driver::clean_up([&] {
       const auto active = device_.activate();
       if (stats().used_bytes != 0) device_.primary().wait_for_all_work();
-      give_back(0, device_wait::allowed);
+      recover_all(device_wait::allowed);
       backing_->release_all();
     });
   }

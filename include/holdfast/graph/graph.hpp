@@ -40,6 +40,7 @@ class graph {
       detail::scope_guard end([&] { driver::api().capture_end.raw(stream.get(), &made.graph_); });
       const driver::capture begun = driver::capture_of(stream.get());
       made.lifetime_ = detail::graph_lifetime::owned_by_caller(begun);
+      made.lifetime_->set_origin(stream);
       detail::capturing_thread::own().works_in = begun.id;
       std::forward<Work>(work)();
       end.dismiss();

@@ -56,7 +56,7 @@ class graph_blocks {
     if (!reuses_scratch_) return nowhere;
     const std::lock_guard lock(mutex_);
     const std::shared_ptr<graph_share>& own = share_with_heap(now);
-    take_back_returning(*own->scratch);
+    take_back_returning(*own->scratch, everywhere ? own->scratch->returning.size() : 2);
     return own->scratch->heap.take(now, *own->order, wanted, everywhere, [&](range block) {
       enter(now, own, block);
       bytes_ -= block.size;
@@ -154,6 +154,7 @@ class graph_blocks {
 
   /// `on_end` runs in `collect`, once the capture's graph is gone. A graph keeps its first.
   void at_end_of(const driver::capture& now, std::function<void(bool)> on_end) {
+    graph_lifetime::of(now);  // making one may block
     const std::lock_guard lock(mutex_);
     graph_share& own = *share_of(now);
     if (own.on_end) return;
@@ -227,14 +228,18 @@ class graph_blocks {
     return current_;
   }
 
-  static void take_back_returning(shared_heap& scratch) {
-    for (auto at = scratch.returning.begin(); at != scratch.returning.end();) {
-      if (!at->work.has_finished()) {
-        ++at;
-        continue;
+  /// An unfinished block moves to the back, so that the next call looks at another.
+  static void take_back_returning(shared_heap& scratch, std::size_t most_unfinished) {
+    for (auto& queue = scratch.returning; !queue.empty() && most_unfinished != 0;) {
+      const shared_heap::returning_block& first = queue.front();
+      if (first.work.has_finished()) {
+        scratch.heap.give(first.block, placement::zone_of(first.block.size),
+                          {first.capture, nullptr, {}});
+        queue.pop_front();
+      } else {
+        queue.splice(queue.end(), queue, queue.begin());
+        --most_unfinished;
       }
-      scratch.heap.give(at->block, placement::zone_of(at->block.size), {at->capture, nullptr, {}});
-      at = scratch.returning.erase(at);
     }
   }
 

@@ -23,7 +23,9 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 /// of its free. A block may lie only on pieces whose points its stream follows. A search that meets
 /// any other piece parks it under a node that the stream does not follow, and goes on. A search
 /// that finds nothing brings back parked pieces whose nodes it follows, one by one. So a capture on
-/// one stream never parks, and no search looks at a piece twice.
+/// one stream never parks, and no search looks at a piece twice. Two branches could park and bring
+/// back the same pieces in turn for ever, so each free earns a number of returns. Once those are
+/// spent, the heap grows instead, until memory is short.
 ///
 /// The graphs of a scratch group share a heap. They never run at once, so a piece serves any later
 /// capture. It serves no earlier one that is still under way, where it would lose its place.
@@ -46,6 +48,7 @@ class graph_heap {
     merge_latest();
     latest_ = piece{freed, where, std::move(when)};
     bytes_ += freed.size;
+    unparks_left_ += unparks_per_free;
   }
 
   /// Finds room that the stream's next node may use, or gives `nowhere`. It calls `accept(block)`
@@ -106,6 +109,8 @@ class graph_heap {
 
   static constexpr std::uint32_t no_chain = ~std::uint32_t{0};
 
+  static constexpr std::size_t unparks_per_free = 32;
+
   // The latest piece stays apart, because the next request is often for the same size at the same
   // point, which then needs no look at the graph.
   void merge_latest() {
@@ -124,10 +129,12 @@ class graph_heap {
     range found = search(next, wanted, false);
     const auto unpark_until_found = [&](const parking_key& first, const parking_key& last) {
       for (auto at = parked_.lower_bound(first);
-           found.size == 0 && at != parked_.end() && at->first <= last;
+           found.size == 0 && at != parked_.end() && at->first <= last &&
+           (everywhere || unparks_left_ != 0);
            at = parked_.lower_bound(first)) {
         merge(at->second);
         parked_.erase(at);
+        if (!everywhere) --unparks_left_;
         found = search(next, wanted, false);
       }
     };
@@ -201,6 +208,7 @@ class graph_heap {
   std::multimap<parking_key, piece> parked_;
   std::array<address, 2> tops_{};
   std::size_t bytes_ = 0;
+  std::size_t unparks_left_ = 0;
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -75,6 +75,17 @@ class graph_lifetime {
     return shares_.back();
   }
 
+  /// The stream on which the capture began. The driver does not tell, so only its owner can.
+  void set_origin(stream_ref stream) {
+    const std::lock_guard lock(mutex_);
+    origin_ = stream;
+  }
+
+  std::optional<stream_ref> origin() {
+    const std::lock_guard lock(mutex_);
+    return origin_;
+  }
+
   /// What names the capture's scratch group, or null.
   std::shared_ptr<const void> group() {
     const std::lock_guard lock(mutex_);
@@ -136,6 +147,7 @@ class graph_lifetime {
 
   std::mutex mutex_;
   std::optional<cuuint64_t> capture_;
+  std::optional<stream_ref> origin_;
   std::shared_ptr<const void> group_;
   const std::shared_ptr<capture_order> order_ = std::make_shared<capture_order>();
   std::vector<std::shared_ptr<graph_share>> shares_;

@@ -16,7 +16,7 @@ class [[nodiscard]] graph_memory {
  public:
   graph_memory() = default;
 
-  /// Call it in the capture, before the first allocation.
+  /// Call it before the capture's first allocation, with the stream on which the capture began.
   explicit graph_memory(stream_ref capturing) {
     const driver::capture capture = driver::capture_of(capturing.get());
     if (capture.state != driver::stream_state::capturing) {
@@ -24,6 +24,7 @@ class [[nodiscard]] graph_memory {
     }
     context_ = driver::context::of(capturing.get());
     lifetime_ = detail::graph_lifetime::owned_by_caller(capture);
+    lifetime_->set_origin(capturing);
     detail::capturing_thread::own().works_in = capture.id;
   }
 

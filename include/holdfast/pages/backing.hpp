@@ -67,10 +67,8 @@ class backing {
     return {first->first, last->first + last->second - first->first};
   }
 
-  void set_limit(std::size_t bytes) {
-    const std::lock_guard lock(mutex);
-    limit_ = bytes;
-  }
+  /// Needs `mutex` held.
+  void set_limit(std::size_t bytes) noexcept { limit_ = bytes; }
 
   void reset_peak() {
     const std::lock_guard lock(mutex);
@@ -99,11 +97,15 @@ class backing {
       auto extent = extents_.extract(at);
       const range going{at, extent.mapped()};
       const placement::zone where = spans_.zone_at(at);
-      scope_guard put_back([&] { extents_.insert(std::move(extent)); });
+      // The listener hears first, because another thread may get the address as soon as it is free.
+      if (listener_) listener_(going, where, false);
+      scope_guard put_back([&] {
+        extents_.insert(std::move(extent));
+        if (listener_) listener_(going, where, true);
+      });
       maps_pages() ? give_back(going) : unlocked(lock, [&] { give_back(going); });
       put_back.dismiss();
       reserved_ -= going.size;
-      if (listener_) listener_(going, where, false);
       at = going.end();
     }
   }

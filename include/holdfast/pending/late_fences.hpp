@@ -32,15 +32,32 @@ class late_fences {
     return hints_[hint_of(stream.get())].load(std::memory_order_relaxed) == stream.get();
   }
 
+  /// Call with each eager stream that the resource is given, at least the first time.
+  void note_stream(stream_ref stream) noexcept {
+    CUstream known = sole_stream_.load(std::memory_order_relaxed);
+    if (known == stream.get() || known == several || stream.get() == CU_STREAM_LEGACY) return;
+    if (known != nullptr || !sole_stream_.compare_exchange_strong(known, stream.get()))
+      sole_stream_ = several;
+  }
+
+  /// Whether no other stream that could begin a capture has been noted.
+  bool is_sole(stream_ref stream) const noexcept {
+    return stream.get() != several && sole_stream_ == stream.get();
+  }
+
   /// For a stream that is not eager now.
   prior_work work_on(stream_ref stream, const driver::context& context,
                      const driver::capture& capture) {
     std::optional<cuuint64_t> capture_id;
     if (capture.state == driver::stream_state::capturing) capture_id = capture.id;
     if (auto same = find(stream.get(), capture_id)) return prior_work(std::move(same));
-    const driver::stream_id newest = stream == stream_ref(CU_STREAM_LEGACY)
-                                         ? ~driver::stream_id{0}
-                                         : driver::id_of_eager(holdfast::stream(context).get());
+    driver::stream_id newest = ~driver::stream_id{0};
+    try {
+      if (stream.get() != CU_STREAM_LEGACY)
+        newest = driver::id_of_eager(holdfast::stream(context).get());
+    } catch (const error&) {
+      return prior_work::all_of(context);  // a full device may have no room for a stream
+    }
     prior_work work = await(stream.get(), context, {{}, 0, newest, pthread_self(), capture_id});
     hints_[hint_of(stream.get())] = stream.get();
     return work;
@@ -121,6 +138,8 @@ class late_fences {
   }
 
   std::array<std::atomic<CUstream>, 16> hints_{};
+  static inline CUstream const several = CU_STREAM_PER_THREAD;
+  std::atomic<CUstream> sole_stream_{nullptr};
   std::atomic<std::size_t> count_{0};
   alignas(64) std::mutex mutex_;
   std::multimap<CUstream, awaited> awaited_;

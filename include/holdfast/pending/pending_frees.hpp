@@ -60,6 +60,7 @@ class pending_frees {
 
   /// Call with each stream that is eager. See Note [Late fences].
   void fence_earlier_work(stream_ref stream) {
+    awaited.note_stream(stream);
     if (!awaited.record(stream)) return;
     const std::lock_guard lock(mutex_);
     move_newly_fenced();
@@ -107,19 +108,12 @@ class pending_frees {
 
   /// Waits device-wide if need be, after which only events hold back the batches that are here now.
   void wait_for_unfenced() {
-    std::vector<driver::context> contexts;
+    prior_work unfenced;
     std::unique_lock lock(mutex_);
-    for (const batch& each : unfenced_) each.work.list_unfenced(contexts);
-    const std::uint64_t last = latest_;
+    for (const batch& each : unfenced_) unfenced.add_unfenced_of(each.work);
     lock.unlock();
-    for (const driver::context& each : contexts) {
-      const activity waiting("holdfast: wait for the device");
-      each.wait_for_all_work();
-    }
+    unfenced.wait();
     lock.lock();
-    for (batch& each : unfenced_) {
-      if (each.number <= last) each.work.forget_unfenced();
-    }
     move_newly_fenced();
   }
 

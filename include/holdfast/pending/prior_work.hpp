@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <holdfast/core/fence.hpp>
+#include <holdfast/core/observer.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
@@ -22,6 +23,11 @@ class unfenced_work {
   /// Null until there is one.
   const event* late_fence() const noexcept { return published_.load(std::memory_order_acquire); }
 
+  /// Whether a device-wide wait has come after it.
+  bool has_finished() const noexcept { return has_finished_; }
+  void finish() noexcept { has_finished_ = true; }
+  bool needs_device_wait() const noexcept { return !has_finished_ && late_fence() == nullptr; }
+
   /// At most once.
   void set_late_fence(fence recorded) noexcept {
     owned_ = std::move(recorded);
@@ -31,6 +37,7 @@ class unfenced_work {
  private:
   fence owned_;
   std::atomic<const event*> published_{nullptr};
+  std::atomic<bool> has_finished_{false};
 };
 
 /// The work that must finish before a block is free for everyone.
@@ -58,29 +65,22 @@ class prior_work {
   void drop_finished() {
     if (fences_.size() + unfenced_.size() < prune_at_) return;
     drop_if(fences_, [](const fence& each) { return each->ready(); });
-    drop_if(unfenced_,
-            [](const auto& each) { return each->late_fence() && each->late_fence()->ready(); });
+    drop_if(unfenced_, [](const auto& each) {
+      return each->has_finished() || (each->late_fence() && each->late_fence()->ready());
+    });
     prune_at_ = 2 * (fences_.size() + unfenced_.size()) + 4;
   }
 
   bool needs_device_wait() const noexcept {
     return std::any_of(unfenced_.begin(), unfenced_.end(),
-                       [](const auto& each) { return each->late_fence() == nullptr; });
+                       [](const auto& each) { return each->needs_device_wait(); });
   }
 
-  /// Adds the contexts to wait for, if they are new.
-  void list_unfenced(std::vector<driver::context>& contexts) const {
-    for (const auto& each : unfenced_) {
-      if (each->late_fence() == nullptr &&
-          std::find(contexts.begin(), contexts.end(), each->context) == contexts.end()) {
-        contexts.push_back(each->context);
-      }
+  /// Adds the part of `more` that no event covers.
+  void add_unfenced_of(const prior_work& more) {
+    for (const auto& each : more.unfenced_) {
+      if (each->needs_device_wait()) unfenced_.push_back(each);
     }
-  }
-
-  /// For after a wait for those contexts.
-  void forget_unfenced() noexcept {
-    std::erase_if(unfenced_, [](const auto& each) { return each->late_fence() == nullptr; });
   }
 
   bool has_finished() const {
@@ -92,11 +92,19 @@ class prior_work {
     all_events([&](const event& each) { return each.precede(stream), true; });
   }
 
+  /// Whoever else holds a part of the work then sees it as finished too.
   void wait() const {
-    std::vector<driver::context> contexts;
-    list_unfenced(contexts);
+    std::vector<driver::context> waited_for;
+    for (const auto& each : unfenced_) {
+      if (!each->needs_device_wait()) continue;
+      if (std::find(waited_for.begin(), waited_for.end(), each->context) == waited_for.end()) {
+        const activity waiting("holdfast: wait for the device");
+        each->context.wait_for_all_work();
+        waited_for.push_back(each->context);
+      }
+      each->finish();
+    }
     all_events([](const event& each) { return each.synchronize(), true; });
-    for (const driver::context& each : contexts) each.wait_for_all_work();
   }
 
  private:
@@ -113,7 +121,7 @@ class prior_work {
   template <class Test>
   bool all_events(const Test& test) const {
     const auto is_late_one = [&](const auto& each) {
-      return each->late_fence() == nullptr || test(*each->late_fence());
+      return each->has_finished() || each->late_fence() == nullptr || test(*each->late_fence());
     };
     return std::all_of(fences_.begin(), fences_.end(),
                        [&](const fence& each) { return test(*each); }) &&

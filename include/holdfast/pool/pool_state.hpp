@@ -61,6 +61,7 @@ class pool_state final : public resource_state {
       const address block = reuse_in_capture(stream, {block_size(bytes)});
       if (block != nowhere) return pointer_to(block);
     } else if (plain && !has_something_to_collect(stream)) {
+      pending_.awaited.note_stream(stream);
       const relaxed_capture_scope relaxed;
       CUdeviceptr block = 0;
       if (!cuda_.pool_allocate.raw(&block, block_size(bytes), pool_.handle(), stream.get())) {
@@ -74,6 +75,7 @@ class pool_state final : public resource_state {
     thread_exit::expect(device_.primary());
     if (block != nullptr && is_plain(bytes) && !blocks_.record_at(address_of(block)) &&
         !pending_.awaited.awaits(stream) && driver::is_eager(cuda_, stream.get())) [[likely]] {
+      pending_.awaited.note_stream(stream);
       CUresult code = CUDA_SUCCESS;
       const bool tried = driver::guarded([&] {
         const relaxed_capture_scope relaxed;

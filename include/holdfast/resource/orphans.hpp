@@ -41,28 +41,26 @@ class orphans {
     waiting_.splice(waiting_.end(), one);
   }
 
-  /// Returns whether any was destroyed.
+  /// Returns whether there were any. Several threads may visit one orphan at a time.
   bool wind_down(device_wait how) noexcept {
+    list finished;  // destroyed after the lock has gone
     std::unique_lock lock(mutex_);
-    list taken = std::exchange(waiting_, {});
-    const std::size_t visit = ++visits_;
-    lock.unlock();
-    const std::size_t count = taken.remove_if([&](const std::shared_ptr<orphan>& each) {
+    const bool had_any = !waiting_.empty();
+    for (auto at = waiting_.begin(); at != waiting_.end();) {
+      const std::shared_ptr<orphan> visited = *at;  // which keeps it in the list
+      lock.unlock();
       bool is_done = false;
-      driver::guarded([&] { is_done = each->wind_down(how); });
-      return is_done;
-    });
-    lock.lock();
-    // A graph may have ended meanwhile, and the thread that came for it has found nothing.
-    if (!taken.empty() && visits_ != visit) cleaner.request();
-    waiting_.splice(waiting_.end(), taken);
-    return count != 0;
+      driver::guarded([&] { is_done = visited->wind_down(how); });
+      lock.lock();
+      const auto each = at++;
+      if (is_done && visited.use_count() == 2) finished.splice(finished.end(), waiting_, each);
+    }
+    return had_any;
   }
 
  private:
   std::mutex mutex_;
   list waiting_;
-  std::size_t visits_ = 0;
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -87,11 +87,13 @@ class resource_state : public memory_source, public orphan {
     events_->trim();
   }
 
-  /// The last handle is gone. True if graphs still hold memory, which makes it an orphan.
+  /// The last handle is gone. True if it must live on as an orphan, mostly because graphs hold its
+  /// memory.
   bool close() noexcept {
     graphs_.ended.request_at_each_end(orphans::all().cleaner);
     is_closed_ = true;
-    return graphs_.ended.expects_any();
+    room_maker_.dismiss();  // what the callback holds must not be destroyed in the background
+    return graphs_.ended.expects_any() || !can_end_now();
   }
 
   bool wind_down(device_wait how) override {
@@ -175,14 +177,18 @@ class resource_state : public memory_source, public orphan {
       graphs_.collect();
       return (block = attempt(how)) != nowhere;
     };
-    for (int round = 0; true; ++round) {
+    for (int graph_waits = 0; true;) {
       const std::size_t ended = graphs_.ended.count();
       if (found(effort::usual) || found(effort::thorough)) return block;
       if (could_fit(size, is_for_graph) && wait_for_memory(found)) return block;
       const bool could_ever_fit = size <= limit_;
-      if (could_ever_fit && round < most_graph_waits && await_graph_patiently(ended)) continue;
+      if (could_ever_fit && graph_waits < most_graph_waits && await_graph_patiently(ended)) {
+        ++graph_waits;
+        continue;
+      }
       const out_of_memory failure(describe_shortage(stream, size));
       if (!could_ever_fit || !room_maker_.makes_room(failure)) throw out_of_memory(failure);
+      graph_waits = 0;
     }
   }
 
@@ -229,6 +235,8 @@ class resource_state : public memory_source, public orphan {
   virtual address take_in_capture(stream_ref, const driver::capture& now,
                                   const placement::request& wanted, effort how) {
     capturing_thread::add_to(now);
+    graph_lifetime::of(
+        now);  // making one may block, and so must not be left to a step under a lock
     if (how == effort::waiting) graphs_.work_of_returning(now).wait();
     const bool everywhere = how != effort::usual;
     if (const address block = graphs_.reuse(now, wanted, everywhere); block != nowhere)
@@ -244,9 +252,8 @@ class resource_state : public memory_source, public orphan {
 
   virtual void free_captured(stream_ref stream, const driver::capture& now, range block) {
     if (graphs_.free_own(now, block)) return;
-    const prior_work earlier = work_on(stream, now);
     graphs_.attach(*graph_lifetime::of(now), block);
-    graphs_.free_after(block, earlier);
+    graphs_.free_after(block, work_on(stream, now));
   }
 
   /// Takes back what has finished, with no wait.
@@ -304,6 +311,18 @@ class resource_state : public memory_source, public orphan {
     return device_.total_memory() + (kind_ == memory_kind::managed ? host : 0);
   }
 
+  // Taking back freed blocks needs host memory. Without it, a destructor would leak them all.
+  bool can_end_now() noexcept try {
+    if (!device_.primary().alive()) return true;
+    const auto active = device_.activate();
+    recover_all(device_wait::allowed);
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;
+  } catch (const std::exception&) {
+    return true;  // the destructor tries again, and reports
+  }
+
   bool could_fit(std::size_t size, bool is_for_graph) {
     const std::size_t used = bytes_against_limit();
     const std::size_t most = std::min(limit(), capacity_);
@@ -318,7 +337,8 @@ class resource_state : public memory_source, public orphan {
       const statistics now = stats();
       if (found(effort::waiting)) return true;
       const bool has_more = now.cached_bytes + now.pending_bytes != 0 || is_changing();
-      if (!has_more && !orphans::all().wind_down(device_wait::allowed)) break;
+      const bool had_orphans = round == 0 && orphans::all().wind_down(device_wait::allowed);
+      if (!has_more && !had_orphans) break;
       while (is_changing()) usleep(100);
       wait_for_unfenced();
     }
@@ -371,7 +391,18 @@ class resource_state : public memory_source, public orphan {
 
   prior_work work_on(stream_ref stream, const driver::capture& capture) {
     if (capture.state == eager) return prior_work(fence_on(stream));
-    return pending_.awaited.work_on(stream, context_of(stream), capture);
+    // Work from before a capture may be on this stream, or on the one on which the capture began.
+    const driver::context context = context_of(stream);
+    maybe_stream origin;
+    if (capture.state == capturing) origin = graph_lifetime::of(capture)->origin();
+    const bool is_outside = capture.state == driver::stream_state::blocked;
+    if (is_outside || (!origin && pending_.awaited.is_sole(stream))) origin = stream;
+    if (!origin || (*origin != stream && origin->get() == CU_STREAM_PER_THREAD)) {
+      return prior_work::all_of(context);
+    }
+    prior_work work = pending_.awaited.work_on(stream, context, capture);
+    if (*origin != stream) work.add(pending_.awaited.work_on(*origin, context, capture));
+    return work;
   }
 
   void free_block(maybe_stream stream, range block) {
@@ -388,7 +419,7 @@ class resource_state : public memory_source, public orphan {
     graphs_.free_after(block, stream ? work_on(*stream, capture) : prior_work());
   }
 
-  const room_maker room_maker_;
+  room_maker room_maker_;
   std::atomic<bool> is_closed_{false};
   std::atomic<std::time_t> waited_in_vain_{0};
 };

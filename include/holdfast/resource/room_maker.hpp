@@ -14,6 +14,8 @@ class room_maker {
  public:
   explicit room_maker(out_of_memory_callback callback) : callback_(std::move(callback)) {}
 
+  void dismiss() noexcept { callback_ = nullptr; }
+
   /// Whether to try again.
   bool makes_room(const out_of_memory& failure) const {
     if (!callback_) return false;
@@ -36,7 +38,7 @@ class room_maker {
     return {now.frontier, now.frontier + now.width};
   }
 
-  const out_of_memory_callback callback_;
+  out_of_memory_callback callback_;
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -162,13 +162,8 @@ class bound_blocks {
   /// A pool is open from its first allocation until this call.
   void close_pool(pool_id pool) { lanes_.close_pool(pool, false); }
 
-  /// The pool is in no capture now, so its blocks no longer wait for a capture's branches.
-  void end_capture(pool_id pool) {
-    lanes_.for_each_in(pool, [](bound_lane& each) {
-      for (delayed_free& freed : each.delayed) freed.in_capture = false;
-    });
-    finish_delayed(pool, delayed_frees::poll_all);
-  }
+  /// No capture is under way, so no block waits for a capture's branches any longer.
+  void end_captures() { finish_delayed(delayed_frees::after_captures); }
 
   std::size_t pool_bytes(pool_id pool) {
     std::size_t total = 0;
@@ -192,7 +187,7 @@ class bound_blocks {
   /// Moves what lanes have freed to the pending frees, except in open pools. It may wait for
   /// recorded streams.
   void retire_all() {
-    finish_delayed({}, delayed_frees::wait);
+    finish_delayed(delayed_frees::wait);
     lanes_.retire_all();
   }
 
@@ -368,15 +363,14 @@ class bound_blocks {
     return bound_free::delayed;
   }
 
-  /// In one pool, or else everywhere.
-  void finish_delayed(std::optional<pool_id> pool, delayed_frees::patience how) {
+  void finish_delayed(delayed_frees::patience how) {
     std::list<lane_user> users;
     const auto add = [&](bound_lane& each) {
       if (each.delayed.empty()) return;
       users.emplace_back(&each);
       ++each.users;
     };
-    pool ? lanes_.for_each_in(*pool, add) : lanes_.for_each(add);
+    lanes_.for_each(add);
     for (const lane_user& each : users) delayed_.finish(*each, how);
   }
 

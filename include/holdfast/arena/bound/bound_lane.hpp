@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <holdfast/arena/lane.hpp>
+#include <holdfast/core/statistics.hpp>
 #include <holdfast/pages/region_map.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
@@ -34,6 +35,8 @@ struct delayed_free {
   std::size_t size = 0;
   prior_work work{};
   bool in_capture = false;  // a branch of a capture that was under way at the free uses it
+  /// The part of `work` that those streams had queued before they began to capture.
+  std::vector<std::pair<stream_ref, std::shared_ptr<unfenced_work>>> before_capture{};
 };
 
 /// Note [Bound blocks]

@@ -5,14 +5,14 @@
 #include <list>
 #include <mutex>
 
-#include <holdfast/arena/bound/bound_lane.hpp>
+#include <holdfast/arena/bound/recorded_streams.hpp>
 #include <holdfast/platform/scope_guard.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class delayed_frees {
  public:
-  enum patience { poll_oldest, poll_all, wait };
+  enum patience { poll_oldest, poll_all, after_captures, wait };
 
   explicit delayed_frees(const region_map& regions) noexcept : regions_(regions) {}
 
@@ -20,6 +20,7 @@ class delayed_frees {
 
   /// The caller is one of the lane's users, and does not hold its lock.
   void finish(bound_lane& own, patience how) const {
+    if (how == wait) work_of(own).wait();  // other threads still see the entries meanwhile
     std::list<delayed_free> taken;
     std::unique_lock lock(own.lock);
     taken.splice(taken.end(), own.delayed);
@@ -32,7 +33,8 @@ class delayed_frees {
       own.delayed.splice(own.delayed.begin(), taken);
     });
     for (auto at = taken.begin(); at != taken.end();) {
-      if (!(at->in_capture && captures_count) && has_finished(at->work, how)) {
+      if (how == after_captures) leave_captures(*at);
+      if (!(at->in_capture && captures_count) && at->work.has_finished()) {
         give_back(own, *at);
         at = taken.erase(at);
       } else if (how == poll_oldest) {
@@ -44,10 +46,22 @@ class delayed_frees {
   }
 
  private:
-  static bool has_finished(const prior_work& work, patience how) {
-    if (how != wait) return work.has_finished();
-    work.wait();
-    return true;
+  static prior_work work_of(bound_lane& own) {
+    prior_work all;
+    const std::lock_guard lock(own.lock);
+    for (const delayed_free& each : own.delayed) {
+      if (!each.in_capture || !own.is_held) all.add(each.work);
+    }
+    return all;
+  }
+
+  static void leave_captures(delayed_free& freed) {
+    freed.in_capture = false;
+    for (const auto& [stream, work] : std::exchange(freed.before_capture, {})) {
+      if (!work->context.alive()) continue;
+      const driver::scope active(work->context.get());
+      if (fence after = fence_if_eager(stream)) work->set_late_fence(std::move(after));
+    }
   }
 
   void give_back(bound_lane& own, const delayed_free& freed) const {

@@ -11,6 +11,16 @@
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
+/// Null if the stream is capturing. Another thread may begin that at any moment, and an event that
+/// has landed in its capture must never be queried, hence the second look.
+inline fence fence_if_eager(stream_ref stream) {
+  const auto is_eager = [&] {
+    return driver::capture_of(stream.get()).state == driver::stream_state::eager;
+  };
+  fence made = is_eager() ? fence_on(stream) : nullptr;
+  return made && is_eager() ? made : nullptr;
+}
+
 /// PyTorch's `record_stream` covers what a stream queues until the block's free, so the event can
 /// be recorded only then. Thread-safe.
 class recorded_streams {
@@ -61,11 +71,13 @@ class recorded_streams {
     if (use.stream == stream_ref(CU_STREAM_PER_THREAD))
       return freed.work.add(prior_work::all_of(use.context));
     const driver::scope active(use.context.get());
-    if (driver::capture_of(use.stream.get()).state == driver::stream_state::eager) {
-      return freed.work.add(prior_work(fence_on(use.stream)));
-    }
+    if (fence after = fence_if_eager(use.stream))
+      return freed.work.add(prior_work(std::move(after)));
     freed.in_capture = true;
-    if (use.was_eager) freed.work.add(prior_work::all_of(use.context));
+    if (!use.was_eager) return;
+    const auto earlier = std::make_shared<unfenced_work>(use.context);
+    freed.work.add(prior_work(earlier));
+    freed.before_capture.emplace_back(use.stream, earlier);
   }
 
   std::mutex mutex_;
