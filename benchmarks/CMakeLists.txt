@@ -26,6 +26,7 @@ endif()
 
 include(peers.cmake)
 include(thrust.cmake)
+add_subdirectory(footprint)
 
 find_program(HOLDFAST_XZ xz)
 if(HOLDFAST_XZ)
