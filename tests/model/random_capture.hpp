@@ -30,9 +30,6 @@ struct random_capture {
     family.start_after(origin.stream);
     CUresult ended = CUDA_SUCCESS;
     if (random.one_in(2)) {
-      // Here holdfast cannot know the origin, so a branch that frees an older block must follow
-      // that block's earlier work outside the capture as well.
-      for (CUstream each : spare_streams) family.start_after(each);
       CU(cuStreamBeginCapture(origin.stream, mode));
       if (random.one_in(2)) {
         family.owner = graph_memory(origin.stream);
