@@ -123,7 +123,7 @@ void arena_memory::listen(listener& one) {
   listener_ = &one;
   arena_.memory().listen([&one](detail::range extent, placement::zone where, bool is_new) {
     (one.*(is_new ? &listener::reserved : &listener::released))(
-        reinterpret_cast<void*>(extent.begin), extent.size, where == placement::zone::small);
+        reinterpret_cast<void*>(extent.begin), extent.size, where != placement::zone::large);
   });
 }
 

@@ -41,7 +41,7 @@ std::vector<piece> arena_memory::pieces() {
     if (found.state == piece::use::live && found.owner.begin == 0) found.owner.bytes = part.size;
     found.owner.begin = part.begin;
     all.push_back({block_of(found.owner), part.size, found.state,
-                   arena_.zone_at(part.begin) == placement::zone::small});
+                   arena_.zone_at(part.begin) != placement::zone::large});
   });
   return all;
 }

@@ -3,20 +3,20 @@ set(sources
   driver_test.cpp graph_memory_test.cpp graph_test.cpp limit_test.cpp managed_test.cpp
   misuse_test.cpp placement_test.cpp pool_test.cpp pressure_test.cpp scaling_test.cpp
   callback_test.cpp capture_footprint_test.cpp graph_owner_test.cpp kernel_node_test.cpp
-  scratch_test.cpp two_devices_test.cpp per_thread_stream.cpp)
+  growth_test.cpp sharing_test.cpp scratch_test.cpp two_devices_test.cpp per_thread_stream.cpp)
 set_source_files_properties(per_thread_stream.cpp PROPERTIES
   COMPILE_DEFINITIONS CUDA_API_PER_THREAD_DEFAULT_STREAM)
 
 holdfast_test(core ${sources})
 # Fewer translation units compile the library fewer times.
-set_target_properties(holdfast_core_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 11)
+set_target_properties(holdfast_core_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
 
 if(NOT HOLDFAST_HAS_GPU)
   return()
 endif()
 
 # Tests that start processes, fill the device, or only repeat a step many times.
-set(lengthy "FirstTouch*:Negative*:*ShortLived*:*Thousand*:*FullDevice:*DevicesEnd*:*DeviceLoses")
+set(lengthy "FirstTouch*:Negative*:*ShortLived*:*Thousand*:*FullDevice*:*Pacing*:*DevicesEnd*:*DeviceLoses")
 
 # The suite as `nvcc --default-stream per-thread` compiles it. That needs the real driver's symbols.
 find_library(HOLDFAST_DRIVER_STUB cuda HINTS ${HOLDFAST_CUDA_INCLUDE_DIR}/..

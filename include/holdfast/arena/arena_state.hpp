@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <holdfast/arena/bound/bound_blocks.hpp>
+#include <holdfast/arena/idle_watch.hpp>
 #include <holdfast/arena/miss_path.hpp>
 #include <holdfast/arena/survey.hpp>
 #include <holdfast/pages/choose_backing.hpp>
@@ -100,14 +101,15 @@ class arena_state final : public resource_state {
 
   arena_state(memory_kind kind, const arena_options& options,
               const std::function<backing_maker>& make_backing = choose_backing)
-      : resource_state(kind, options, block_watcher()),
+      : resource_state(kind, options, block_watcher(), options.budget),
         plain_sizes_(watcher_ == nullptr ? capacity_ : 0),
         usage_(pending_),
         backing_(make_backing(kind, device_, heap_.regions, std::min(options.limit, capacity_),
                               watcher_, options)),
         lanes_(heap_, pending_, usage_, device_.primary(), kind == memory_kind::device,
                backing_->limit()),
-        supply_(device_, heap_, lanes_, *backing_, options.initial_size != 0) {
+        supply_(device_, heap_, lanes_, *backing_, options.initial_size) {
+    backing_->join(options.budget);
     if (options.initial_size == 0) return;
     scope_guard undo([&] { tear_down(); });
     const std::size_t bytes = std::min(options.initial_size, backing_->usable_limit());
@@ -263,7 +265,29 @@ class arena_state final : public resource_state {
       usage_.report(own->unreported);
     }
     usage_.allocated(wanted.size);
+    if (is_worth_watching() && !is_watched_.exchange(true)) neighbours::all().keep_watch();
     return block;
+  }
+
+  bool is_worth_watching() const noexcept {
+    return backing_->reserved() >= supply_.initial_size() + idle_watch::least_idle &&
+           backing_->maps_pages();
+  }
+
+  bool watch() override {
+    is_watched_ = false;
+    if (!is_worth_watching()) return false;
+    is_watched_ = true;
+    const std::size_t reserved = stats().reserved_bytes;
+    const std::optional<std::size_t> keep = idle_.tick(usage_.take_recent_peak(), reserved);
+    if (!keep || !device_.primary().alive()) return true;
+    const auto active = device_.activate();
+    if (device_.free_memory() >= std::max(device_.total_memory() / 8, reserved - *keep))
+      return true;
+    misses_.collect(pending_frees::all);
+    shrink(std::max(*keep, supply_.initial_size()), device_wait::forbidden);
+    idle_.note_shrink(reserved, backing_->reserved());
+    return true;
   }
 
   bool extend(range next, effort how) override {
@@ -295,8 +319,24 @@ class arena_state final : public resource_state {
     lanes_.after_device_wait(retired);
   }
   bool is_changing() const noexcept override { return backing_->is_changing(); }
+  // What is reserved above a lowered limit may still be used.
+  std::size_t bytes_against_limit() override {
+    const statistics now = stats();
+    const std::size_t above = now.reserved_bytes - std::min(now.reserved_bytes, backing_->limit());
+    return now.used_bytes - std::min(now.used_bytes, above);
+  }
+
+  // A block may lie partly in memory that is free already, so any room may be enough.
+  bool may_grow_by(std::size_t bytes) override {
+    return backing_->reserved() + std::min(bytes, max_alignment) <= backing_->limit();
+  }
   std::size_t reserved_bytes() override { return backing_->reserved(); }
   void shrink(std::size_t keep, device_wait how) override { supply_.shrink(unlimited, keep, how); }
+
+  void shed(std::size_t bytes, device_wait how) override {
+    lanes_.collect_all();
+    supply_.shrink(bytes, 0, how);
+  }
 
   survey survey_unused() {
     std::unique_lock lock(backing_->mutex);
@@ -325,6 +365,7 @@ class arena_state final : public resource_state {
   // Unmapping does not wait, and work may still be using blocks that were never freed. If the wait
   // keeps failing, the context is lost or gone, and the memory is left to it.
   void tear_down() noexcept {
+    if (!device_.primary().alive()) return backing_->release_what_a_reset_leaves();
     driver::clean_up([&] {
       const auto active = device_.activate();
       if (stats().used_bytes != 0) device_.primary().wait_for_all_work();
@@ -342,6 +383,8 @@ class arena_state final : public resource_state {
   supply supply_;
   miss_path misses_{{kind_ == memory_kind::device, lanes_, supply_, heap_, *backing_, pending_,
                      usage_, watcher_}};
+  std::atomic<bool> is_watched_{false};
+  idle_watch idle_;
   bound_blocks bound_{{device_.primary(), graphs_, pending_, blocks_, live_, heap_, usage_, supply_,
                        misses_, watcher_, capacity_}};
 };

@@ -39,7 +39,8 @@ struct alignas(64) lane {
 
   spin_lock lock;
   bool touched = false;
-  bool is_recording = false;  // see Note [Recording]
+  bool is_recording = false;    // see Note [Recording]
+  bool is_interleaved = false;  // ranges that it once had in one set may now lie in three
   driver::stream_id stream = no_stream;
   unreported_usage unreported;
   stream_cache cache;

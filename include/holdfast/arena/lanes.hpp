@@ -49,6 +49,7 @@ class lanes {
       if (taken.context != context) taken.open->after = taken.sealed->after = nullptr;
       taken.context = context;
       taken.handle = stream->get();
+      taken.is_interleaved = false;
       taken.traffic = taken.refills = 0;
     });
   }
@@ -122,6 +123,7 @@ class lanes {
   /// Frees for everyone what the lane's completed events cover. Does not wait.
   void collect(lane& any) {
     usage_.report(any.unreported);
+    any.is_interleaved = any.is_interleaved || any.open->ranges.bytes() != 0;
     if (!free_if_complete(*any.sealed)) return;
     if (free_if_complete(*any.open)) {
       any.has_pending.store(false, std::memory_order_relaxed);
@@ -141,10 +143,10 @@ class lanes {
   }
 
   /// Moves every fenced range to the pending frees, where it can be waited for without a lock.
-  void retire_all_pending() {
+  void retire_all_pending(driver::stream_id except = lane::no_stream) {
     for_each([&](lane& each) {
       usage_.report(each.unreported);
-      retire_pending(each);
+      if (each.stream != except) retire_pending(each);
     });
   }
 
@@ -169,8 +171,12 @@ class lanes {
   // Streams that come and go with little traffic strand nothing.
   static constexpr std::size_t traffic_to_earn_an_allowance = 32;
 
-  // With the default alignment no range is split in three, so this then does not throw.
+  // With the default alignment no small range is split in three, so this then does not throw.
   address take(lane& own, const placement::request& wanted) {
+    if (own.is_interleaved && wanted.zone == placement::zone::large && reuses_frees_) {
+      const std::lock_guard lock(heap_.lock);
+      return space_of(&own).take_from_shortest_run(wanted);
+    }
     if (reuses_frees_) {
       address block = own.open->ranges.take(wanted);
       if (block == nowhere) block = own.sealed->ranges.take(wanted);

@@ -5,10 +5,12 @@
 #include <cstddef>
 
 #include <holdfast/arena/host_batches.hpp>
+#include <holdfast/arena/pacing.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
-/// Thread-safe. The host never waits for a stream here. A search that fails gives `nowhere`.
+/// Thread-safe. The host waits for a stream here only to pace itself. A search that fails gives
+/// `nowhere`.
 class miss_path {
  public:
   struct arena_parts {
@@ -25,7 +27,8 @@ class miss_path {
   explicit miss_path(const arena_parts& parts) : parts_(parts) {}
 
   /// The first step, with the stream's lane locked. It does not grow the arena.
-  [[gnu::noinline]] address refill(lane& own, stream_ref stream, placement::request wanted) try {
+  [[gnu::noinline]] address refill(lane& own, stream_ref stream,
+                                   const placement::request& wanted) try {
     // Many unmerged blocks would spread the arena.
     if (own.cache.unmerged_bytes() > most_unmerged() && !batches_.is_filling(own, wanted.size)) {
       lanes_.flush(own, stream);
@@ -35,8 +38,8 @@ class miss_path {
     address block = lanes_.refill(own, wanted);
     if (block == nowhere && !parts_.orders_streams) block = recycle(own, stream, wanted);
     if (block == nowhere && supply_.shares_zones()) {
-      wanted.zone = placement::other(wanted.zone);
-      block = lanes_.refill(own, wanted);
+      block = placement::in_any_zone(wanted,
+                                     [&](const auto& each) { return lanes_.refill(own, each); });
     }
     return block;
   } catch (const error&) {
@@ -61,7 +64,7 @@ class miss_path {
         supply_.rearrange(stream, wanted, may_wait ? device_wait::allowed : device_wait::forbidden);
     if (block != nowhere || !is_ordered(stream)) return block;
     lanes_.retire_all_pending();
-    const std::size_t most = parts_.memory.limit();
+    const std::size_t most = std::max(parts_.memory.limit(), parts_.memory.reserved());
     if (wanted.size > most - std::min(most, parts_.used.used())) return nowhere;
     return adopt_pending(*stream, wanted, std::nullopt);
   }
@@ -83,6 +86,7 @@ class miss_path {
 
  private:
   static constexpr std::size_t many_batches = 64;
+  static constexpr std::size_t much_idle = 64 << 20;
 
   bool is_ordered(maybe_stream stream) const noexcept { return stream && parts_.orders_streams; }
 
@@ -107,7 +111,7 @@ class miss_path {
       const bool is_cacheable = wanted.alignment <= placement::wide_unit;
       const address block = is_cacheable ? own->cache.take(wanted.size, wanted.alignment) : nowhere;
       if (block != nowhere) return block;
-      // Where zones are shared, `refill` has looked for that room in the other one.
+      // Where zones are shared, `refill` has looked for that room in the others.
       grows_for_batch = batches_.needs_room(*own, wanted.size) && !supply_.shares_zones();
     }
     address block = grows_for_batch ? supply_.grow(stream, wanted) : nowhere;
@@ -119,7 +123,37 @@ class miss_path {
     collect(many_batches, id);
     block = supply_.search(stream, wanted);
     if (block == nowhere && is_ordered(stream)) block = adopt_pending(*stream, wanted, id);
-    return block != nowhere ? block : supply_.grow(stream, wanted);
+    if (block == nowhere) block = pace(stream, id, wanted);
+    if (block != nowhere) return block;
+    move_idle_pages(stream, wanted);
+    return supply_.grow(stream, wanted);
+  }
+
+  address pace(maybe_stream stream, driver::stream_id ordered, const placement::request& wanted) {
+    const std::size_t peak = parts_.used.peak();
+    const std::size_t grown = parts_.memory.reserved() + wanted.size;
+    if (parts_.memory.reserved() < peak + much_idle) return nowhere;
+    // A lane's ranges share two events. Each batch that leaves it has its own, and comes back
+    // sooner.
+    lanes_.retire_all_pending(ordered);
+    address block = nowhere;
+    pacing_.wait(wanted.size, peak, grown - std::min(grown, peak), [&] {
+      collect(many_batches, ordered);
+      return (block = supply_.search(stream, wanted)) != nowhere;
+    });
+    return block;
+  }
+
+  /// Note [Moving pages]
+  /// While much is idle in holes that are too short for the request, their pages go back before the
+  /// arena grows into new addresses. A loop that needs the holes again gets new pages there, and
+  /// then needs no new addresses, so it does not move pages at every step.
+  void move_idle_pages(maybe_stream stream, const placement::request& wanted) {
+    const std::size_t reserved = parts_.memory.reserved();
+    if (reserved < parts_.used.used() + std::max(much_idle, reserved / 8)) return;
+    if (!supply_.would_break_ground(stream, wanted)) return;
+    collect();
+    supply_.shrink(wanted.size, supply_.initial_size(), device_wait::forbidden);
   }
 
   /// Orders the stream behind pending batches, or behind those of `only`, until the block fits.
@@ -128,7 +162,7 @@ class miss_path {
     const auto adopt = [&](range part) { lanes_.adopt(*lanes_.claim(stream), stream, part); };
     address block = nowhere;
     while (block == nowhere && parts_.pending.hand_next_to(stream, only, adopt)) {
-      block = only ? supply_.search(stream, wanted) : supply_.search_both_zones(stream, wanted);
+      block = only ? supply_.search(stream, wanted) : supply_.search_any_zone(stream, wanted);
     }
     return block;
   }
@@ -136,6 +170,7 @@ class miss_path {
   const arena_parts parts_;
   lanes& lanes_ = parts_.streams;
   supply& supply_ = parts_.source;
+  pacing pacing_{parts_.pending};
   const host_batches batches_{!parts_.orders_streams, lanes_, parts_.memory, parts_.used, supply_};
 };
 

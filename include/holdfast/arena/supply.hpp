@@ -19,39 +19,44 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 class supply {
  public:
   supply(const driver::device& device, heap& shared, lanes& streams, backing& memory,
-         bool preallocated) noexcept
+         std::size_t initial_size) noexcept
       : device_(device),
         heap_(shared),
         lanes_(streams),
         backing_(memory),
-        preallocated_(preallocated) {}
+        initial_size_(initial_size) {}
 
-  // Keeping small blocks apart is worth growing for, unless the user has asked not to grow.
-  bool shares_zones() const noexcept { return preallocated_ || backing_.room() < max_alignment; }
+  std::size_t initial_size() const noexcept { return initial_size_; }
+
+  // Keeping sizes apart is worth growing for, or moving pages. A segment is slow to get and does
+  // not move, so segments serve all sizes at the limit, and while there is only the initial one.
+  bool shares_zones() const noexcept {
+    return !backing_.maps_pages() &&
+           (backing_.room() < max_alignment ||
+            (initial_size_ != 0 && backing_.reserved() < initial_size_ + max_alignment));
+  }
 
   /// A quick look at what is free for the stream.
   address search(maybe_stream stream, const placement::request& wanted) {
     return search(stream, wanted, some_runs, shares_zones());
   }
 
-  address search_both_zones(maybe_stream stream, const placement::request& wanted) {
+  address search_any_zone(maybe_stream stream, const placement::request& wanted) {
     return search(stream, wanted, some_runs, true);
   }
 
   address grow(maybe_stream stream, const placement::request& wanted) {
-    const driver::stream_id id = lane::id_of(stream);
-    const auto in_own_space = [&](const auto& step) {
-      const locked_lane own = stream ? lanes_.find_to_take(id) : locked_lane();
-      const std::lock_guard held(heap_.lock);
-      return step(lanes_.space_of(own.get()), heap_.ranges);
-    };
-    return grow(wanted, nullptr, in_own_space);
+    return grow(wanted, nullptr, stream_space{*this, lane::id_of(stream)});
   }
 
-  /// A quick look at what is free in the lane and in the heap.
+  bool would_break_ground(maybe_stream stream, const placement::request& wanted) {
+    const stream_space in_own_space{*this, lane::id_of(stream)};
+    const std::lock_guard lock(backing_.mutex);
+    return backing_.would_break_ground(wanted, widener_for(in_own_space), nullptr);
+  }
+
+  /// A quick look at what is free in the lane, which is locked, and in the heap.
   address borrow(bound_lane& own, const placement::request& wanted) {
-    const std::lock_guard lock(own.lock);
-    own.merge_cache(heap_.regions, true);
     const std::lock_guard held(heap_.lock);
     const std::size_t before = own.ranges.bytes();
     const address block = take(space_of(own), wanted, some_runs, shares_zones());
@@ -79,10 +84,10 @@ class supply {
 
   /// Looks everywhere, then gives up idle extents until a new one fits. Live blocks never move.
   address rearrange(maybe_stream stream, const placement::request& wanted, device_wait how) {
-    address block = search(stream, wanted, all_runs, true);
+    address block = search(stream, wanted, all_runs, !backing_.maps_pages());
     if (block == nowhere) block = grow(stream, wanted);
     while (block == nowhere && shrink(wanted.size, 0, how)) block = grow(stream, wanted);
-    return block;
+    return block != nowhere ? block : search(stream, wanted, all_runs, true);
   }
 
   /// Takes exactly this range, which follows a live block, growing into it if need be.
@@ -130,19 +135,36 @@ class supply {
   }
 
   address search(maybe_stream stream, const placement::request& wanted, std::size_t runs,
-                 bool both_zones) {
+                 bool any_zone) {
     const locked_lane own = lanes_.claim(stream);
     if (own) lanes_.flush(*own, *stream);
     const std::lock_guard lock(heap_.lock);
-    return take(lanes_.space_of(own.get()), wanted, runs, both_zones);
+    return take(lanes_.space_of(own.get()), wanted, runs, any_zone);
   }
 
-  static address take(const space& free, placement::request wanted, std::size_t runs,
-                      bool both_zones) {
-    const address block = free.take(wanted, runs);
-    if (block != nowhere || !both_zones) return block;
-    wanted.zone = placement::other(wanted.zone);
-    return free.take(wanted, runs);
+  static address take(const space& free, const placement::request& wanted, std::size_t runs,
+                      bool any_zone) {
+    const auto take_one = [&](const placement::request& each) { return free.take(each, runs); };
+    return any_zone ? placement::in_any_zone(wanted, take_one) : take_one(wanted);
+  }
+
+  struct stream_space {
+    supply& of;
+    driver::stream_id id;
+
+    template <class Step>
+    std::invoke_result_t<Step, space, placement::free_ranges&> operator()(const Step& step) const {
+      const locked_lane own = id != lane::no_stream ? of.lanes_.find_to_take(id) : locked_lane();
+      const std::lock_guard held(of.heap_.lock);
+      return step(of.lanes_.space_of(own.get()), of.heap_.ranges);
+    }
+  };
+
+  template <class InOwnSpace>
+  static backing::widener widener_for(const InOwnSpace& in_own_space) {
+    return [&](range gap) {
+      return in_own_space([&](const space& free, auto&) { return free.run_around(gap); });
+    };
   }
 
   /// `in_own_space(step)` calls `step` under the locks, with the caller's free space and the part
@@ -150,15 +172,16 @@ class supply {
   template <class InOwnSpace>
   address grow(const placement::request& wanted, const void* owner,
                const InOwnSpace& in_own_space) {
-    const backing::widener widen = [&](range gap) {
-      return in_own_space([&](const space& free, auto&) { return free.run_around(gap); });
-    };
+    const backing::widener widen = widener_for(in_own_space);
     std::unique_lock lock(backing_.mutex);
     // Another thread may have grown the arena already, or may take the planned neighbours.
-    address block = in_own_space(
-        [&](const space& free, auto&) { return take(free, wanted, some_runs, shares_zones()); });
+    backing::occasion why{owner};
+    address block = in_own_space([&](const space& free, auto&) {
+      why.idle_bytes = free.bytes();
+      return take(free, wanted, some_runs, shares_zones());
+    });
     while (block == nowhere) {
-      const range fresh = add_memory([&] { return backing_.grow(wanted, widen, owner, lock); });
+      const range fresh = add_memory([&] { return backing_.grow(wanted, widen, why, lock); });
       if (fresh.size == 0) break;
       undo_on_failure(fresh, lock, [&] {
         block = in_own_space([&](const space& free, placement::free_ranges& gainer) {
@@ -220,7 +243,7 @@ class supply {
   heap& heap_;
   lanes& lanes_;
   backing& backing_;
-  const bool preallocated_;
+  const std::size_t initial_size_;
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -34,10 +34,8 @@ class alignas(64) usage {
   void report(unreported_usage& change) noexcept {
     const std::ptrdiff_t before = total_.fetch_add(change.net, std::memory_order_relaxed);
     const std::size_t reached = less_pending(before + change.highest);
-    std::size_t known = peak();
-    while (reached > known &&
-           !peak_.compare_exchange_weak(known, reached, std::memory_order_relaxed)) {
-    }
+    raise(peak_, reached);
+    raise(recent_peak_, reached);
     change = {};
   }
 
@@ -54,8 +52,17 @@ class alignas(64) usage {
   std::size_t used() const noexcept { return less_pending(total_.load(std::memory_order_relaxed)); }
   std::size_t peak() const noexcept { return peak_.load(std::memory_order_relaxed); }
   void reset_peak() noexcept { peak_ = used(); }
+  /// The peak since the last such call.
+  std::size_t take_recent_peak() noexcept { return std::max(recent_peak_.exchange(0), used()); }
 
  private:
+  static void raise(std::atomic<std::size_t>& peak, std::size_t reached) noexcept {
+    std::size_t known = peak.load(std::memory_order_relaxed);
+    while (reached > known &&
+           !peak.compare_exchange_weak(known, reached, std::memory_order_relaxed)) {
+    }
+  }
+
   std::size_t less_pending(std::ptrdiff_t bytes) const noexcept {
     bytes -= static_cast<std::ptrdiff_t>(pending_.bytes());
     return bytes > 0 ? static_cast<std::size_t>(bytes) : 0;
@@ -64,6 +71,7 @@ class alignas(64) usage {
   const pending_frees& pending_;
   std::atomic<std::ptrdiff_t> total_{0};
   std::atomic<std::size_t> peak_{0};
+  std::atomic<std::size_t> recent_peak_{0};
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -1,4 +1,5 @@
-// A short-lived thread, for work that a driver callback may not do itself, or that may block.
+// A thread that ends with its work, for work that a driver callback may not do itself, or that may
+// block.
 #pragma once
 
 #include <pthread.h>
@@ -41,6 +42,12 @@ class background_task {
     return finished_.wait_for(lock, time, [&] { return !is_running_; });
   }
 
+  /// For the function itself. False, and at once, if the process is exiting.
+  bool rest(std::chrono::milliseconds time) {
+    std::unique_lock lock(mutex_);
+    return !finished_.wait_for(lock, time, [] { return is_exiting_.load(); });
+  }
+
  private:
   static void* main(void* argument) {
     background_task& self = *static_cast<background_task*>(argument);
@@ -60,6 +67,7 @@ class background_task {
     if (driver::forked()) return;
     is_exiting_ = true;
     for (background_task* each = all_; each != nullptr; each = each->next_) {
+      each->finished_.notify_all();
       each->finishes_within(std::chrono::seconds(5));
     }
   }

@@ -9,6 +9,7 @@
 #include <stdexcept>
 #include <string>
 
+#include <holdfast/core/budget.hpp>
 #include <holdfast/core/resource.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE {
@@ -49,6 +50,7 @@ struct arena_options {
   std::optional<int> device{};                       // the current device, else device 0
   std::size_t limit = unlimited;                     // on reserved bytes
   std::size_t initial_size = 0;                      // reserved at construction
+  std::optional<holdfast::budget> budget{};          // shared with other arenas
   arena_backing backing = arena_backing::automatic;  // device
   std::optional<int> numa_node{};                    // pinned; by default the device's node
   std::optional<location> preferred_location{};      // managed

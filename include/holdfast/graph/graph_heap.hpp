@@ -144,10 +144,11 @@ class graph_heap {
     next.for_each_chain([&](chain_step reached) {
       unpark_until_found({capture, reached.chain, 0}, {capture, reached.chain, reached.step});
     });
-    if (found.size == 0 && everywhere) found = search(next, wanted, true);
-    if (found.size == 0 && everywhere) {
-      found = search(next, {wanted.size, wanted.alignment, placement::other(wanted.zone)}, true);
-    }
+    if (found.size != 0 || !everywhere) return found;
+    placement::in_any_zone(wanted, [&](const placement::request& each) {
+      found = search(next, each, true);
+      return found.size != 0 ? found.begin : nowhere;
+    });
     return found;
   }
 
@@ -206,7 +207,7 @@ class graph_heap {
   placement::free_ranges free_;
   piece_map pieces_;  // they tile `free_`
   std::multimap<parking_key, piece> parked_;
-  std::array<address, 2> tops_{};
+  std::array<address, placement::zones.size()> tops_{};
   std::size_t bytes_ = 0;
   std::size_t unparks_left_ = 0;
 };

@@ -8,8 +8,10 @@
 #include <iterator>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <vector>
 
+#include <holdfast/core/budget.hpp>
 #include <holdfast/core/observer.hpp>
 #include <holdfast/driver/device.hpp>
 #include <holdfast/pages/region_map.hpp>
@@ -19,7 +21,7 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 /// Every call needs the device's context and a relaxed-capture scope around it.
 class backing {
  public:
-  virtual ~backing() = default;
+  virtual ~backing() { refund(reserved()); }
 
   /// Guards the extents. Hold it around `grow`, `extend`, the releases and `extents`. Those that
   /// are given the lock let go of it around a driver call that may block.
@@ -31,15 +33,25 @@ class backing {
     return changes_ != 0;
   }
 
+  /// What the caller knows of the arena as it asks for more.
+  struct occasion {
+    const void* owner = nullptr;  // gets addresses in which nobody else grows, where that can be
+    std::size_t idle_bytes = 0;   // free, and yet no good for the request
+  };
+
   /// Widens a range by the free neighbours that the caller may use.
   using widener = std::function<range(range)>;
 
   /// New memory that, with its usable free neighbours, fits the request. It is not yet in the
-  /// heap. Empty if the limit or the driver refuses. Where the backing can, an `owner` gets it in
-  /// addresses in which nobody else grows.
-  virtual range grow(const placement::request& wanted, const widener& widen, const void* owner,
+  /// heap. Empty if the limit or the driver refuses.
+  virtual range grow(const placement::request& wanted, const widener& widen, const occasion& why,
                      std::unique_lock<std::mutex>& lock) = 0;
-  /// Likewise, but it must begin at `next.begin`.
+  /// Whether that would map addresses that have never had a page.
+  virtual bool would_break_ground(const placement::request&, const widener&,
+                                  const void* /*owner*/) {
+    return false;
+  }
+  /// Like `grow`, but it must begin at `next.begin`.
   virtual range extend(range /*next*/) { return {}; }
   /// If not, extents are separate allocations, and giving one back waits for the device.
   virtual bool maps_pages() const noexcept = 0;
@@ -50,7 +62,8 @@ class backing {
   std::size_t limit() const noexcept { return limit_.load(std::memory_order_relaxed); }
   std::size_t room() const noexcept {
     const std::size_t most = limit();
-    return most - std::min(most, reserved());
+    const std::size_t own = most - std::min(most, reserved());
+    return budget_ ? std::min(own, budget_->room()) : own;
   }
   /// How much of the limit can be reserved.
   std::size_t usable_limit() const noexcept { return placement::round_down(limit(), granule_); }
@@ -67,6 +80,9 @@ class backing {
     return {first->first, last->first + last->second - first->first};
   }
 
+  /// Before anything is reserved.
+  void join(const std::optional<budget>& shared) noexcept { budget_ = shared; }
+
   /// Needs `mutex` held.
   void set_limit(std::size_t bytes) noexcept { limit_ = bytes; }
 
@@ -77,11 +93,14 @@ class backing {
 
   bool charge(std::size_t bytes) {
     const std::lock_guard lock(mutex);
-    if (bytes > room()) return false;
-    peak_reserved_ = std::max(peak_reserved(), reserved_ += bytes);
+    if (!claim(bytes)) return false;
+    peak_reserved_ = std::max(peak_reserved(), reserved());
     return true;
   }
-  void refund(std::size_t bytes) noexcept { reserved_ -= bytes; }
+  void refund(std::size_t bytes) noexcept {
+    reserved_ -= bytes;
+    if (budget_) budget_->refund(bytes);
+  }
 
   /// Hears under `mutex` of each extent that comes or goes, and first of those that are here.
   using listener = std::function<void(range extent, placement::zone, bool is_new)>;
@@ -105,13 +124,16 @@ class backing {
       });
       maps_pages() ? give_back(going) : unlocked(lock, [&] { give_back(going); });
       put_back.dismiss();
-      reserved_ -= going.size;
+      refund(going.size);
       at = going.end();
     }
   }
 
   /// Gives back reserved addresses in which no extent is left.
   virtual void release_addresses() {}
+
+  /// For after a device reset, which has freed the extents that belong to a context.
+  virtual void release_what_a_reset_leaves() noexcept {}
 
   /// For destruction: live blocks go too. No work may be using any of it.
   void release_all() {
@@ -127,23 +149,26 @@ class backing {
   /// If it throws, the extent is still there.
   virtual void give_back(range extent) = 0;
 
-  /// Runs `step` without the lock. Meanwhile `coming` more bytes count as reserved.
+  /// Counts bytes as reserved before the driver is asked for them. Needs `mutex` held.
+  bool claim(std::size_t bytes) noexcept {
+    if (bytes > room() || (budget_ && !budget_->charge(bytes))) return false;
+    reserved_ += bytes;
+    return true;
+  }
+
   template <class Step>
-  auto unlocked(std::unique_lock<std::mutex>& lock, const Step& step, std::size_t coming = 0)
-      -> decltype(step()) {
+  auto unlocked(std::unique_lock<std::mutex>& lock, const Step& step) -> decltype(step()) {
     ++changes_;
-    reserved_ += coming;
     lock.unlock();
     const scope_guard relock([&] {
       lock.lock();
-      reserved_ -= coming;
       --changes_;
     });
     return step();
   }
 
+  /// Their bytes have been claimed.
   void record(std::map<address, std::size_t>& made) noexcept {
-    for (const auto& [begin, size] : made) reserved_ += size;
     announce(made);
     peak_reserved_ = std::max(peak_reserved(), reserved());
     extents_.merge(made);
@@ -163,6 +188,7 @@ class backing {
 
   std::map<address, std::size_t> extents_;
   listener listener_;
+  std::optional<budget> budget_;
   alignas(64) std::atomic<std::size_t> limit_;
   std::atomic<std::size_t> reserved_{0};
   std::atomic<std::size_t> peak_reserved_{0};

@@ -28,7 +28,7 @@ inline std::unique_ptr<backing> choose_backing(memory_kind kind, const driver::d
   const bool mapped =
       watcher == nullptr && (options.backing == arena_backing::mapped ||
                              (options.backing == arena_backing::automatic && device.has(mapping) &&
-                              limit >= mapped_backing::granule(device)));
+                              limit >= device_pages(device).granule()));
   if (mapped) return std::make_unique<mapped_backing>(device, regions, limit);
   return std::make_unique<classic_backing>(device, regions, limit, watcher);
 }

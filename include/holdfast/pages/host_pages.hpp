@@ -27,10 +27,12 @@ class host_pages {
     if (has_probed_) probe().finishes_within(std::chrono::seconds(5));  // it uses the context
   }
 
+  bool are_possible() const { return can_map(device_.ordinal()); }
+
   /// The driver does not say whether it would block, so another thread makes a call that blocks at
   /// the same times.
   bool are_needed_for(std::size_t size) {
-    if (size % granule != 0 || !can_map(device_.ordinal())) return false;
+    if (size % granule != 0 || !are_possible()) return false;
     background_task& task = probe();
     has_probed_ = true;
     probed_context_ = device_.primary().get();

@@ -11,39 +11,37 @@
 
 #include <holdfast/core/resource.hpp>
 #include <holdfast/pages/backing.hpp>
-#include <holdfast/pages/map_page.hpp>
+#include <holdfast/pages/device_pages.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class mapped_backing final : public backing {
  public:
   mapped_backing(const driver::device& device, region_map& regions, std::size_t limit)
-      : backing(device, regions, limit, granule(device)),
+      : backing(device, regions, limit, device_pages(device).granule()),
         access_{driver::access_for(device.ordinal(), true)} {}
 
-  static std::size_t granule(const driver::device& device) {
-    const CUmemAllocationProp properties = page_properties(device);
-    std::size_t size = 0;
-    driver::api().page_size(&size, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
-    return size;
-  }
-
-  range grow(const placement::request& wanted, const widener& widen, const void* owner,
+  range grow(const placement::request& wanted, const widener& widen, const occasion& why,
              std::unique_lock<std::mutex>&) override {
     if (room() < granule_) return {};
-    plan best = cheapest(wanted, widen, owner);
-    if (best.needed == nowhere && wanted.size <= room() && add_region(wanted, owner)) {
-      best = cheapest(wanted, widen, owner);
+    plan best = cheapest(wanted, widen, why.owner);
+    if (best.needed == nowhere && wanted.size <= room() && add_region(wanted, why.owner)) {
+      best = cheapest(wanted, widen, why.owner);
     }
     return map(best);
   }
 
+  bool would_break_ground(const placement::request& wanted, const widener& widen,
+                          const void* owner) override {
+    return cheapest(wanted, widen, owner).breaks_ground();
+  }
+
   range extend(range next) override {
     plan found;
-    for (const region& around : regions_) {
+    for (region& around : regions_) {
       for_each_gap(around, [&](range gap) {
         if (gap.begin == next.begin && gap.begin != around.span.begin && next.size <= gap.size) {
-          found = {gap, placement::round_up(next.size, granule_)};
+          found = {gap, placement::round_up(next.size, granule_), &around};
         }
       });
     }
@@ -87,6 +85,7 @@ class mapped_backing final : public backing {
     range span;
     placement::zone zone;
     const void* owner;
+    address ever_mapped;  // the end of the highest page so far
 
     bool serves(const placement::request& wanted, const void* asker) const noexcept {
       return zone == wanted.zone && owner == asker;
@@ -97,24 +96,16 @@ class mapped_backing final : public backing {
   struct plan {
     range gap{};
     std::size_t needed = nowhere;
+    region* within = nullptr;
+
+    bool breaks_ground() const noexcept {
+      return within == nullptr || gap.begin + needed > within->ever_mapped;
+    }
   };
 
-  static constexpr std::size_t max_page = 32 << 20;
+  static constexpr std::size_t max_page = 16 << 20;
   static constexpr std::size_t modest_region = 64 << 20;
   static inline std::atomic<int> regions_in_process_{0};
-
-  // Pages are made so that NCCL and network adapters can register them.
-  static CUmemAllocationProp page_properties(const driver::device& device) {
-    CUmemAllocationProp properties{};
-    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device.ordinal()};
-    if (device.has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)) {
-      properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-    }
-    properties.allocFlags.gpuDirectRDMACapable =
-        device.has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) ? 1 : 0;
-    return properties;
-  }
 
   bool has_access(int ordinal) const noexcept {
     return std::any_of(access_.begin(), access_.end(),
@@ -122,8 +113,9 @@ class mapped_backing final : public backing {
   }
 
   // A page costs the same to map at any size, but only whole pages can leave a hole.
-  std::size_t largest_page() const noexcept {
-    return std::max(granule_, std::bit_floor(std::min(limit() / 1024, max_page)));
+  std::size_t largest_page(placement::zone where) const noexcept {
+    if (where != placement::zone::large) return granule_;
+    return std::max(granule_, std::bit_floor(std::min(limit() / 4096, max_page)));
   }
 
   template <class Visitor>
@@ -138,23 +130,24 @@ class mapped_backing final : public backing {
   }
 
   /// The gap in which the free neighbours leave the fewest bytes to map.
-  plan cheapest(const placement::request& wanted, const widener& widen, const void* owner) const {
+  plan cheapest(const placement::request& wanted, const widener& widen, const void* owner) {
     plan best;
-    for (const region& around : regions_) {
+    for (region& around : regions_) {
       if (!around.serves(wanted, owner)) continue;
       for_each_gap(around, [&](range gap) {
         const address begin = placement::fit(widen(gap), wanted.size, wanted.alignment);
         if (begin == nowhere) return;
         const address end = std::clamp(begin + wanted.size, gap.begin + 1, gap.end());
         const std::size_t needed = placement::round_up(end - gap.begin, granule_);
-        if (needed < best.needed) best = {gap, needed};
+        if (needed < best.needed) best = {gap, needed, &around};
       });
     }
     return best;
   }
 
-  // A region that follows the limit lets everything merge. The small zone's grow by steps instead,
-  // and so do all once the process has many, which keeps thousands within the address space.
+  // A region that follows the limit lets everything merge. The smaller zones' grow by steps
+  // instead, and so do all once the process has many, which keeps thousands within the address
+  // space.
   std::size_t next_region_size(const placement::request& wanted, const void* owner) const {
     const std::size_t whole = limit() + limit() / 2;
     if (wanted.zone == placement::zone::large && regions_in_process_ <= 32) return whole;
@@ -179,40 +172,40 @@ class mapped_backing final : public backing {
     scope_guard undo([&] { driver::api().address_free.or_report(begin, size); });
     spans_.add({begin, size}, wanted.zone);
     undo.dismiss();
-    regions_.push_back({{begin, size}, wanted.zone, owner});
+    regions_.push_back({{begin, size}, wanted.zone, owner, begin});
     ++regions_in_process_;
     return true;
   }
 
-  // Spares a large request the mapping and unmapping of all that is free. An integrated GPU's free
-  // figure leaves out what the system would give up.
-  bool is_hopeless(std::size_t bytes) const {
-    return bytes > 32 * max_page && !device_.has(CU_DEVICE_ATTRIBUTE_INTEGRATED) &&
-           bytes > device_.free_memory();
-  }
-
   range map(const plan& chosen) {
-    if (chosen.needed > room() || is_hopeless(chosen.needed)) return {};
+    if (chosen.needed > room() || pages_.are_hopeless(chosen.needed)) return {};
     // Mapping a little ahead keeps the number of pages logarithmic in the arena's size.
-    const std::size_t ahead = std::min({reserved() / 256, largest_page(), chosen.gap.size, room()});
-    const std::size_t size = std::max(chosen.needed, placement::round_down(ahead, granule_));
-    if (map_pages({chosen.gap.begin, size})) return {chosen.gap.begin, size};
-    const range least{chosen.gap.begin, chosen.needed};
-    return size != least.size && map_pages(least) ? least : range{};
+    const std::size_t page = largest_page(chosen.within->zone);
+    const std::size_t ahead = std::min({reserved() / 1024, page, chosen.gap.size, room()});
+    range target{chosen.gap.begin, std::max(chosen.needed, placement::round_down(ahead, granule_))};
+    while (!map_pages(target, page)) {
+      if (std::exchange(target.size, chosen.needed) == chosen.needed) return {};
+    }
+    chosen.within->ever_mapped = std::max(chosen.within->ever_mapped, target.end());
+    return target;
   }
 
-  bool map_pages(range target) {
+  bool map_pages(range target, std::size_t page_size) {
+    // The next block will share the last page, and must not keep more than it needs of this one's.
+    const address last = target.size > page_size ? target.end() - granule_ : target.end();
     std::map<address, std::size_t> pages;
-    for (address at = target.begin; at < target.end(); at += largest_page()) {
-      pages.emplace(at, std::min(largest_page(), target.end() - at));
-    }
+    for (address at = target.begin; at < last; at += page_size)
+      pages.emplace(at, std::min(page_size, last - at));
+    if (last != target.end()) pages.emplace(last, granule_);
+    if (!claim(target.size)) return false;
     auto next = pages.begin();
     scope_guard roll_back([&] {
+      refund(target.size);
       for (auto page = pages.begin(); page != next; ++page) {
         driver::api().page_unmap.or_report(page->first, page->second);
       }
     });
-    while (next != pages.end() && map_page({next->first, next->second}, properties_)) ++next;
+    while (next != pages.end() && pages_.map({next->first, next->second})) ++next;
     if (next != pages.end() ||
         !driver::api().page_set_access.unless(CUDA_ERROR_OUT_OF_MEMORY, target.begin, target.size,
                                               access_.data(), access_.size())) {
@@ -225,6 +218,13 @@ class mapped_backing final : public backing {
 
   void give_back(range extent) override { driver::api().page_unmap(extent.begin, extent.size); }
 
+  void release_what_a_reset_leaves() noexcept override {
+    for (const auto& [begin, size] : extents()) driver::api().page_unmap.raw(begin, size);
+    for (const region& each : regions_)
+      driver::api().address_free.raw(each.span.begin, each.span.size);
+    regions_in_process_ -= static_cast<int>(regions_.size());
+  }
+
   void release_addresses() override {
     for (std::size_t i = regions_.size(); i-- > 0;) {
       const range span = regions_[i].span;
@@ -236,7 +236,7 @@ class mapped_backing final : public backing {
     }
   }
 
-  const CUmemAllocationProp properties_ = page_properties(device_);
+  device_pages pages_{device_};
   std::vector<CUmemAccessDesc> access_;
   std::vector<region> regions_;
 };

@@ -25,14 +25,15 @@ class pinned_backing final : public segment_backing {
  public:
   pinned_backing(const driver::device& device, region_map& regions, std::size_t limit,
                  observer* watcher, std::optional<int> numa_node)
-      : segment_backing(device, regions, limit, watcher, page_size(),
+      : segment_backing(device, regions, limit, watcher,
+                        numa_node && !can_register(device) ? huge_page : page_size(),
                         can_register(device) ? huge_page : placement::unit),
         registers_(can_register(device)),
         node_was_chosen_(numa_node.has_value()),
         node_(numa_node.value_or(
             driver::attribute(device.ordinal(), CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID))) {
     if (!numa_node) return;
-    if (!registers_) {
+    if (!registers_ && !host_pages_.are_possible()) {
       throw error(CUDA_ERROR_NOT_SUPPORTED,
                   "the device cannot use registered host memory, which `numa_node` needs");
     }
@@ -48,15 +49,18 @@ class pinned_backing final : public segment_backing {
     return static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   }
 
+  // Where the GPU uses the host's page tables, as on Grace, registering does not lock the pages.
   static bool can_register(const driver::device& device) {
     return device.has(CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED) &&
-           device.has(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM);
+           device.has(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM) &&
+           !device.has(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES);
   }
 
   address allocate(std::size_t size) override {
-    if (!host_can_spare(size)) return nowhere;
+    if (size > host_memory().available()) return nowhere;
     if (watcher_ == nullptr && host_pages_.are_needed_for(size)) return host_pages_.allocate(size);
     const driver::table& cuda = driver::api();
+    if (!registers_ && node_was_chosen_) return host_pages_.allocate(size);
     if (!registers_) {
       void* made = nullptr;
       const bool enough =
@@ -68,6 +72,7 @@ class pinned_backing final : public segment_backing {
     if (begin == nullptr) return nowhere;
     madvise(begin, size, MADV_HUGEPAGE);  // without either hint, the memory is only slower
     prefer_node(begin, size);
+    madvise(begin, size, MADV_DONTFORK);  // a fork would have to copy every locked page at once
     touch_in_parallel(begin, size);
     const CUresult code = cuda.host_register.raw(
         begin, size, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
@@ -93,6 +98,15 @@ class pinned_backing final : public segment_backing {
     if (!registers_) return driver::api().host_free(begin);
     driver::api().host_unregister(begin);
     munmap(begin, segment.size);
+  }
+
+  void release_what_a_reset_leaves() noexcept override {
+    for (const auto& [begin, size] : extents()) {
+      driver::guarded([&] {
+        if (!host_pages_.free({begin, size}) && registers_)
+          munmap(reinterpret_cast<void*>(begin), size);
+      });
+    }
   }
 
   /// Anonymous memory on a huge-page boundary, or null.

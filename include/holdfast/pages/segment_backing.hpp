@@ -16,18 +16,21 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class segment_backing : public backing {
  public:
-  range grow(const placement::request& wanted, const widener&, const void*,
+  range grow(const placement::request& wanted, const widener&, const occasion& why,
              std::unique_lock<std::mutex>& lock) override {
     const std::size_t padding = wanted.alignment - std::min(wanted.alignment, alignment_.load());
     const std::size_t least = placement::round_up(wanted.size + padding, granule_);
     if (least > room()) return {};
     // Segments grow with the arena, but a large request gets no more than it needs.
-    const std::size_t usual = std::min({reserved() / 8, limit() / 64, std::size_t{64} << 20});
+    std::size_t usual = std::min({reserved() / 8, limit() / 64, std::size_t{64} << 20});
+    // Requests that outgrow idle segments will go on growing. With each segment half as large as
+    // all before it, the arena stays within 3.4 times what such a buffer needs as it moves.
+    if (why.idle_bytes >= least / 2)
+      usual = std::max(usual, std::min({reserved() / 2, least / 4 * 9, room() / 2}));
     const std::size_t size = std::min(placement::round_up(std::max(least, usual), huge_page),
                                       placement::round_down(room(), granule_));
     const range made = add(size, wanted.zone, lock);
-    return made.size == 0 && size != least && least <= room() ? add(least, wanted.zone, lock)
-                                                              : made;
+    return made.size == 0 && size != least ? add(least, wanted.zone, lock) : made;
   }
 
   bool maps_pages() const noexcept override { return false; }
@@ -58,6 +61,8 @@ class segment_backing : public backing {
  private:
   range add(std::size_t size, placement::zone where, std::unique_lock<std::mutex>& lock) {
     std::map<address, std::size_t> made{{0, size}};
+    if (!claim(size)) return {};
+    scope_guard unclaim([&] { refund(size); });
     const auto make = [&] {
       const address fresh = allocate(size);
       if (fresh == nowhere) return nowhere;
@@ -66,8 +71,9 @@ class segment_backing : public backing {
       undo.dismiss();
       return fresh;
     };
-    const address begin = unlocked(lock, make, size);
+    const address begin = unlocked(lock, make);
     if (begin == nowhere) return {};
+    unclaim.dismiss();
     auto entry = made.extract(0);
     entry.key() = begin;
     made.insert(std::move(entry));

@@ -37,7 +37,7 @@ class free_ranges {
     node_id right = find(first, freed.end());
     if (left != no_node && !joins(freed.begin)) left = no_node;
     if (right != no_node && !joins(freed.end())) right = no_node;
-    // A block may have been borrowed from the other zone. Its neighbour knows the true one.
+    // A block may have been borrowed from another zone. Its neighbour knows the true one.
     if (left != no_node) {
       const address end = right != no_node ? nodes_[right].at[last] : freed.end();
       if (right != no_node) destroy(right);
@@ -134,7 +134,7 @@ class free_ranges {
   std::vector<range> list() const {
     std::vector<range> found;
     found.reserve(count());
-    for (const zone where : {zone::small, zone::large}) {
+    for (const zone where : zones) {
       visit(where, [&](range each) {
         found.push_back(each);
         return true;
@@ -213,7 +213,7 @@ class free_ranges {
 
   template <class Sink>
   void remove_all(const Sink& sink) {
-    for (const zone where : {zone::small, zone::large}) {
+    for (const zone where : zones) {
       for (unsigned band = 0; (band = index_of(where).first_from(band)) != no_band;) {
         const node_id id = index_of(where).head(band);
         sink(nodes_[id].span(), where);
@@ -320,7 +320,7 @@ class free_ranges {
   node_id spare_ = no_node;
   std::size_t spare_count_ = 0;
   std::size_t bytes_ = 0;
-  std::array<size_index, 2> zones_;
+  std::array<size_index, zones.size()> zones_;
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::placement

@@ -15,11 +15,17 @@ class free_space {
  public:
   static constexpr std::size_t every_run = ~std::size_t{0};
 
-  /// In order of preference. Null ones are left out.
+  /// In order of preference, between equal fits. Null ones are left out.
   free_space(const std::array<free_ranges*, 3>& sets, const Joins& joins) noexcept : joins_(joins) {
     for (free_ranges* set : sets) {
       if (set != nullptr) sets_[count_++] = set;
     }
+  }
+
+  std::size_t bytes() const noexcept {
+    std::size_t total = 0;
+    for (const free_ranges* set : sets()) total += set->bytes();
+    return total;
   }
 
   /// After this, that many calls that take, and as many gives to each set, cannot throw.
@@ -27,13 +33,11 @@ class free_space {
     for (free_ranges* set : sets()) set->reserve(2 * operations);
   }
 
-  /// The best fit in a single range, or else a fit in a run of ranges. Runs are tried around the
-  /// `effort` largest ranges of each set. With `every_run`, each is tried once, from its first
+  /// The best fit around a single range, or else a fit in a run of ranges. Runs are tried around
+  /// the `effort` largest ranges of each set. With `every_run`, each is tried once, from its first
   /// range.
   address take(const request& wanted, std::size_t effort) const {
-    for (free_ranges* set : sets()) {
-      if (const address begin = set->take(wanted); begin != nowhere) return begin;
-    }
+    if (const address begin = take_from_shortest_run(wanted); begin != nowhere) return begin;
     for (const free_ranges* set : sets()) {
       range run{};
       std::size_t tries = effort;
@@ -45,6 +49,18 @@ class free_space {
       if (const address begin = take_from(run, wanted); begin != nowhere) return begin;
     }
     return nowhere;
+  }
+
+  /// Compares each set's best fit by the whole run that it lies in. A range that looks like a snug
+  /// fit may be the middle of a long hole, and splitting those can nearly double what is needed.
+  address take_from_shortest_run(const request& wanted) const {
+    range shortest{};
+    for (const free_ranges* set : sets()) {
+      const range best = set->best_range_for(wanted);
+      const range run = best.size != 0 ? run_around(best) : best;
+      if (run.size != 0 && (shortest.size == 0 || run.size < shortest.size)) shortest = run;
+    }
+    return take_from(shortest, wanted);
   }
 
   /// Takes from the start of a run of free ranges, or gives `nowhere`.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -25,21 +26,34 @@ struct range {
   bool operator==(const range&) const = default;
 };
 
-/// Small blocks are kept apart, so that they do not split the holes that large ones need.
-enum class zone : std::uint8_t { small, large };
+/// Blocks of very different sizes are kept apart. A small one that lives long would otherwise split
+/// the holes that large ones need, and keep a large page from the driver.
+enum class zone : std::uint8_t { small, medium, large };
+inline constexpr std::array zones{zone::small, zone::medium, zone::large};
 inline constexpr std::size_t largest_small_block = 64 << 10;
+inline constexpr std::size_t largest_medium_block = 1 << 20;
 
 constexpr zone zone_of(std::size_t size) noexcept {
-  return size <= largest_small_block ? zone::small : zone::large;
+  return static_cast<zone>(int{size > largest_small_block} + int{size > largest_medium_block});
 }
-
-constexpr zone other(zone one) noexcept { return one == zone::small ? zone::large : zone::small; }
 
 struct request {
   std::size_t size = 0;
   std::size_t alignment = unit;
   placement::zone zone = zone_of(size);
 };
+
+/// What `take(request)` gives in the request's own zone, or failing that in another.
+template <class Take>
+address in_any_zone(request wanted, const Take& take) {
+  const zone own = wanted.zone;
+  address block = take(wanted);
+  for (const zone each : zones) {
+    wanted.zone = each;
+    if (block == nowhere && each != own) block = take(wanted);
+  }
+  return block;
+}
 
 constexpr std::size_t round_down(std::size_t value, std::size_t power_of_two) noexcept {
   return value & ~(power_of_two - 1);

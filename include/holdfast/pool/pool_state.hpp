@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
+#include <map>
 #include <mutex>
 #include <stdexcept>
 #include <unordered_set>
@@ -46,6 +47,7 @@ class pool_state final : public resource_state {
   ~pool_state() override {
     driver::clean_up([&] {
       const auto active = device_.activate();
+      if (pool_.owned()) free_live_blocks();
       give_back(0, device_wait::allowed);
       if (pool_.owned() && pool_.get(pool_attribute::used_current) != 0) pool_.abandon();
     });
@@ -59,13 +61,13 @@ class pool_state final : public resource_state {
         kind_ == memory_kind::device && is_plain(bytes) && is_plain_alignment(alignment);
     if (plain && !driver::is_eager(cuda_, stream.get())) [[unlikely]] {
       const address block = reuse_in_capture(stream, {block_size(bytes)});
-      if (block != nowhere) return pointer_to(block);
+      if (block != nowhere) return hand_out({block, block_size(bytes)});
     } else if (plain && !has_something_to_collect(stream)) {
       pending_.awaited.note_stream(stream);
       const relaxed_capture_scope relaxed;
       CUdeviceptr block = 0;
       if (!cuda_.pool_allocate.raw(&block, block_size(bytes), pool_.handle(), stream.get())) {
-        return pointer_to(block);
+        return hand_out({block, block_size(bytes)});
       }
     }
     return allocate_generally(stream, bytes, alignment);
@@ -73,8 +75,10 @@ class pool_state final : public resource_state {
 
   void deallocate(stream_ref stream, void* block, std::size_t bytes) noexcept {
     thread_exit::expect(device_.primary());
-    if (block != nullptr && is_plain(bytes) && !blocks_.record_at(address_of(block)) &&
-        !pending_.awaited.awaits(stream) && driver::is_eager(cuda_, stream.get())) [[likely]] {
+    const block_record record = forget(address_of(block));
+    if (block != nullptr && is_plain(bytes) && !record.is(block_record::listed) &&
+        !record.is(padded) && !pending_.awaited.awaits(stream) &&
+        driver::is_eager(cuda_, stream.get())) [[likely]] {
       pending_.awaited.note_stream(stream);
       CUresult code = CUDA_SUCCESS;
       const bool tried = driver::guarded([&] {
@@ -151,11 +155,46 @@ class pool_state final : public resource_state {
     return pending_.has_fenced() || graphs_.ended.has_any() || pending_.awaited.awaits(stream);
   }
 
+  /// The flag of a block that is not where the driver's allocation begins or ends.
+  static constexpr block_record::flag padded = block_record::wide;
+
+  // The record serves only `free_live_blocks`, so a block can do without it.
+  void* hand_out(range block) noexcept try {
+    block_table::slot* const slot = blocks_.slot_for(block);
+    (slot != nullptr ? *slot : blocks_.make_slot(block)).update([&](block_record now) {
+      const std::uint64_t kept = now.word() & (std::uint64_t{block_record::listed} | padded);
+      return block_record(block.begin, block.size, block_record::live | kept);
+    });
+    return pointer_to(block.begin);
+  } catch (const std::bad_alloc&) {
+    return pointer_to(block.begin);
+  }
+
+  /// Returns the record from before.
+  block_record forget(address block) noexcept {
+    block_table::slot* const slot = blocks_.find(block);
+    if (slot == nullptr) return {};
+    return slot->update([](block_record now) { return now.without(block_record::live); });
+  }
+
+  // The driver would keep the pool, and 32 MiB of it or more, for as long as one block lives. A
+  // block that was given to cuMemFreeAsync directly still has its record, so each is checked.
+  void free_live_blocks() {
+    std::map<address, std::size_t> live;
+    blocks_.for_each_live([&](address begin, block_record record, const block_table::slot&) {
+      CUmemoryPool owner = nullptr;
+      cuda_.pointer_attribute.raw(&owner, CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, begin);
+      if (owner == pool_.handle() && !is_node(begin)) live.emplace(begin, record.bytes());
+    });
+    if (!live.empty()) device_.primary().wait_for_all_work();
+    for (const auto& [begin, size] : live) deallocate_generally({}, pointer_to(begin), size);
+  }
+
   [[gnu::noinline]] void* allocate_generally(maybe_stream stream, std::size_t bytes,
                                              std::size_t alignment) {
     thread_exit::expect(device_.primary());
     if (!accept(stream, bytes, alignment)) return nullptr;
-    return pointer_to(find_block(stream, bytes, alignment).begin);
+    return hand_out(find_block(stream, bytes, alignment));
   }
 
   [[gnu::noinline]] void deallocate_generally(maybe_stream stream, void* pointer,
@@ -164,9 +203,7 @@ class pool_state final : public resource_state {
     thread_exit::expect(device_.primary());
     range block;
     if (!driver::guarded([&] { block = plausible_block(pointer, bytes); })) return;
-    if (block_table::slot* const slot = blocks_.find(block.begin)) {
-      slot->update([](block_record now) { return now.without(block_record::live); });
-    }
+    forget(block.begin);
     free_generally(stream, block);
   }
 
@@ -185,7 +222,7 @@ class pool_state final : public resource_state {
   address take(maybe_stream stream, const placement::request& wanted, effort how,
                return_path back) {
     collect(how == effort::usual ? a_few_batches : pending_frees::all);
-    if (how == effort::waiting && wanted.size <= limit_ - used_limit_.charged()) {
+    if (how == effort::waiting && may_grow_by(wanted.size)) {
       shrink(0, device_wait::allowed);
     }
     const bool ordered = stream && kind_ == memory_kind::device;
@@ -200,7 +237,8 @@ class pool_state final : public resource_state {
       block_table::slot& slot = blocks_.make_slot(block);
       chunks_.add(whole, block.size);
       // A record keeps the block's free off the hot path. A graph's blocks get one from the graph.
-      if (back == return_path::whole) slot.store({block.begin, block.size, block_record::live});
+      if (back == return_path::whole)
+        slot.store({block.begin, block.size, block_record::live | padded});
     });
     return block.begin;
   }
@@ -293,6 +331,8 @@ class pool_state final : public resource_state {
     const std::size_t charged = used_limit_.charged();
     return charged - std::min(charged, pending_.bytes());
   }
+
+  bool may_grow_by(std::size_t bytes) override { return bytes <= limit_ - used_limit_.charged(); }
 
   /// Once the last handle has gone, the owner of a borrowed pool may destroy it at any moment.
   bool may_use_handle() const noexcept { return pool_.owned() || !is_closed(); }

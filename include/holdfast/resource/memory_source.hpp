@@ -59,9 +59,13 @@ class memory_source {
 
   /// What no wait could bring back.
   virtual std::size_t bytes_against_limit() { return stats().used_bytes; }
+  /// Whether its own limit would let it grow by that much.
+  virtual bool may_grow_by(std::size_t bytes) = 0;
   virtual std::size_t reserved_bytes() = 0;
   /// Gives idle memory to the driver, down to `keep` reserved bytes.
   virtual void shrink(std::size_t keep, device_wait how) = 0;
+  /// Likewise, but it may stop once that many bytes have gone.
+  virtual void shed(std::size_t /*bytes*/, device_wait how) { shrink(0, how); }
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -127,6 +127,7 @@ class resource_handle {
     closer last;
     last.owner.push_back(std::move(made));
     state_ = std::shared_ptr<State>(state, std::move(last));
+    neighbours::all().add(*state);
   }
   ~resource_handle() = default;
 

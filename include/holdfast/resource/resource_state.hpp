@@ -21,6 +21,7 @@
 #include <holdfast/graph/graph_blocks.hpp>
 #include <holdfast/platform/host_memory.hpp>
 #include <holdfast/resource/memory_source.hpp>
+#include <holdfast/resource/neighbours.hpp>
 #include <holdfast/resource/room_maker.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
@@ -33,10 +34,11 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 ///   lane_table, bound_lane_table
 ///   one lane or one bound_lane      not held while an event is recorded
 ///   heap
-///   region_map, chunk_table, pending_frees, late_fences, recorded_streams, ended_graphs, orphans
+///   region_map, chunk_table, pending_frees, late_fences, recorded_streams, ended_graphs, orphans,
+///   neighbours
 ///   event_stock, background_task
 /// A driver callback takes only the lifetimes' directory, `ended_graphs` and `background_task`.
-class resource_state : public memory_source, public orphan {
+class resource_state : public memory_source, public orphan, public neighbour {
  public:
   const driver::device& device() const noexcept { return device_; }
   std::size_t limit() const noexcept { return limit_; }
@@ -90,6 +92,7 @@ class resource_state : public memory_source, public orphan {
   /// The last handle is gone. True if it must live on as an orphan, mostly because graphs hold its
   /// memory.
   bool close() noexcept {
+    neighbours::all().remove(*this);
     graphs_.ended.request_at_each_end(orphans::all().cleaner);
     is_closed_ = true;
     room_maker_.dismiss();  // what the callback holds must not be destroyed in the background
@@ -99,9 +102,24 @@ class resource_state : public memory_source, public orphan {
   bool wind_down(device_wait how) override {
     const bool has_graphs = graphs_.ended.expects_any();
     if (!device_.primary().alive()) return !has_graphs;
+    // Every destructor and trim comes here, so an orphan with nothing new must cost nothing.
+    const std::size_t ended = graphs_.ended.count();
+    if (has_graphs && wound_down_at_ == ended) return false;
     const auto active = device_.activate();
     give_back(0, how);
+    if (how == device_wait::allowed) wound_down_at_ = ended;
     return !has_graphs && (how == device_wait::allowed || reserved_bytes() + pending_.bytes() == 0);
+  }
+
+  const supplier& draws_on() const noexcept override { return supplier_; }
+
+  bool give_up(std::size_t bytes, device_wait how) override {
+    if (!device_.primary().alive()) return false;
+    const auto active = device_.activate();
+    const std::size_t before = reserved_bytes();
+    how == device_wait::allowed ? recover_all(how) : collect(pending_frees::all);
+    shed(bytes, how);
+    return reserved_bytes() < before;
   }
 
  protected:
@@ -111,21 +129,25 @@ class resource_state : public memory_source, public orphan {
   static constexpr std::size_t a_few_batches = 2;
 
   template <class Options>
-  resource_state(memory_kind kind, const Options& options, observer* watcher = nullptr)
+  resource_state(memory_kind kind, const Options& options, observer* watcher = nullptr,
+                 const std::optional<budget>& shared = {})
       : kind_(kind),
         device_(options.device),
         limit_(options.limit),
-        capacity_(physical_capacity()),
+        capacity_(std::min(physical_capacity(), shared ? shared->limit() : unlimited)),
         watcher_(watcher),
         events_(event_stock::of(device_.primary())),
         graphs_(pending_, blocks_, kind == memory_kind::device && watcher == nullptr,
                 [this](address at) { return joins(at); }),
+        supplier_{kind == memory_kind::pinned ? std::nullopt : std::optional(device_.ordinal()),
+                  shared},
         room_maker_(options.on_out_of_memory) {
     check_shared_options(kind, options);
     if (kind == memory_kind::managed) {
       check_managed_access(device_, options.require_concurrent_access);
     }
     orphans::all();
+    neighbours::all();
   }
 
   static void* pointer_to(address block) noexcept { return reinterpret_cast<void*>(block); }
@@ -180,7 +202,14 @@ class resource_state : public memory_source, public orphan {
     for (int graph_waits = 0; true;) {
       const std::size_t ended = graphs_.ended.count();
       if (found(effort::usual) || found(effort::thorough)) return block;
-      if (could_fit(size, is_for_graph) && wait_for_memory(found)) return block;
+      const auto found_next_door = [&](device_wait how) {
+        return ask_neighbours(size, how, found);
+      };
+      if (could_fit(size, is_for_graph) &&
+          (found_next_door(device_wait::forbidden) || wait_for_memory(found) ||
+           found_next_door(device_wait::allowed))) {
+        return block;
+      }
       const bool could_ever_fit = size <= limit_;
       if (could_ever_fit && graph_waits < most_graph_waits && await_graph_patiently(ended)) {
         ++graph_waits;
@@ -305,10 +334,11 @@ class resource_state : public memory_source, public orphan {
   static constexpr int most_rounds_of_waiting = 64;
 
   std::size_t physical_capacity() const {
-    const std::size_t host = host_memory();
+    if (kind_ == memory_kind::device) return device_.total_memory();
+    const std::size_t host = host_memory().total();
     // Pinning the last of the host's memory would end the process rather than fail.
     if (kind_ == memory_kind::pinned) return host / 8 * 7;
-    return device_.total_memory() + (kind_ == memory_kind::managed ? host : 0);
+    return device_.total_memory() + host;
   }
 
   // Taking back freed blocks needs host memory. Without it, a destructor would leak them all.
@@ -343,6 +373,25 @@ class resource_state : public memory_source, public orphan {
       wait_for_unfenced();
     }
     return found(effort::waiting);
+  }
+
+  template <class Found>
+  bool ask_neighbours(std::size_t size, device_wait how, const Found& found) {
+    const std::size_t growth = placement::round_up(size, max_alignment);
+    const auto would_help = [&](const supplier& theirs) {
+      if (supplier_.shared && supplier_.shared->room() < growth)
+        return theirs.shared == supplier_.shared;
+      return theirs.device == supplier_.device;
+    };
+    return may_grow_by(size) && neighbours::all().any_of([&](neighbour& each) {
+      while (&each != this && would_help(each.draws_on())) {
+        bool has_given = false;
+        driver::guarded([&] { has_given = each.give_up(growth, how); });
+        if (!has_given) break;
+        if (found(effort::thorough)) return true;
+      }
+      return false;
+    });
   }
 
   template <class Enough>
@@ -419,8 +468,10 @@ class resource_state : public memory_source, public orphan {
     graphs_.free_after(block, stream ? work_on(*stream, capture) : prior_work());
   }
 
+  const supplier supplier_;
   room_maker room_maker_;
   std::atomic<bool> is_closed_{false};
+  std::atomic<std::size_t> wound_down_at_{unlimited};  // the count of ended graphs
   std::atomic<std::time_t> waited_in_vain_{0};
 };
 

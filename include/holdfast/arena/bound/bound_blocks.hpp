@@ -91,6 +91,7 @@ class bound_blocks {
     placement::request wanted;
     bool knows_stream;  // a failed or blocked stream tells nothing by which to know it
     bool has_met_shortage = false;
+    bool has_waited = false;
   };
 
   request prepare(stream_ref stream, std::size_t bytes, pool_id pool) {
@@ -107,9 +108,13 @@ class bound_blocks {
     address block = find_near(*asked.own, asked.wanted);
     if (block != nowhere || how == effort::usual) return block;
     if (!std::exchange(asked.has_met_shortage, true)) ++shortages_;
-    block = take_unused(asked, how);
-    // That has given up idle pages, which may leave room for what the lane's own ranges lack.
-    return block != nowhere ? block : parts_.source.grow(*asked.own, asked.wanted);
+    while (block == nowhere && parts_.source.shrink(asked.wanted.size, 0, device_wait::forbidden)) {
+      block = parts_.source.grow(*asked.own, asked.wanted);
+    }
+    // Other zones and other lanes' addresses are a last resort, because blocks there split holes.
+    return block != nowhere || how != effort::waiting || !std::exchange(asked.has_waited, true)
+               ? block
+               : take_unused(asked, how);
   }
 
   void* hand_out(const request& asked, address block, std::size_t bytes) {
@@ -266,6 +271,9 @@ class bound_blocks {
   [[gnu::noinline]] address take_merged(bound_lane& own, std::size_t size) {
     if (own.unreported.exceeds(unreported_bytes)) parts_.used.report(own.unreported);
     own.merge_cache(parts_.shared.regions, false);
+    if (own.is_interleaved && size > placement::largest_medium_block) {
+      return parts_.source.borrow(own, {size, placement::wide_unit});
+    }
     return own.ranges.take({size});
   }
 
@@ -334,11 +342,17 @@ class bound_blocks {
     return driver::context::of_or(stream.get(), parts_.primary);
   }
 
+  address borrow(bound_lane& own, const placement::request& wanted) {
+    const std::lock_guard lock(own.lock);
+    own.merge_cache(parts_.shared.regions, true);
+    return parts_.source.borrow(own, wanted);
+  }
+
   address find_near(bound_lane& own, const placement::request& wanted) {
     delayed_.finish(own, delayed_frees::poll_all);
-    if (const address block = parts_.source.borrow(own, wanted); block != nowhere) return block;
+    if (const address block = borrow(own, wanted); block != nowhere) return block;
     parts_.misses.collect();
-    if (const address block = parts_.source.borrow(own, wanted); block != nowhere) return block;
+    if (const address block = borrow(own, wanted); block != nowhere) return block;
     return parts_.source.grow(own, wanted);
   }
 

@@ -90,6 +90,7 @@ struct alignas(64) bound_lane {
   spin_lock lock;        // guards all the rest; no driver call is made under it
   bool is_held = false;  // by an open pool
   bool touched = false;
+  bool is_interleaved = false;  // the heap has had ranges that lay between its blocks
   driver::stream_id stream = lane::no_stream;  // of an eager lane whose stream has not ended
   CUstream handle = nullptr;                   // only ever compared
   pool_id pool = no_pool;

@@ -234,6 +234,7 @@ class bound_lane_table {
         pending_frees::prepare(one.ranges.list(), prior_work::all_of(primary_));
     if (one.context != primary_) batch.front().work.add(prior_work::all_of(one.context));
     one.ranges.clear();
+    one.is_interleaved = one.users != 0;
     one.borrowed -= bytes;
     pending_.add(std::move(batch));
     usage_.allocated(bytes);
