@@ -16,7 +16,7 @@ if(NOT HOLDFAST_HAS_GPU)
 endif()
 
 # Tests that start processes, fill the device, or only repeat a step many times.
-set(lengthy "FirstTouch*:Negative*:*ShortLived*:*Thousand*:*FullDevice*:*Pacing*:*DevicesEnd*:*DeviceLoses")
+set(lengthy "FirstTouch*:Negative*:*ShortLived*:*Thousand*:*FullDevice*:*Pacing*:*OnDemand*:*DevicesEnd*:*DeviceLoses")
 
 # The suite as `nvcc --default-stream per-thread` compiles it. That needs the real driver's symbols.
 find_library(HOLDFAST_DRIVER_STUB cuda HINTS ${HOLDFAST_CUDA_INCLUDE_DIR}/..

@@ -65,7 +65,10 @@ TEST_F(Growth, AThousandArenasFitInTheAddressSpace) {
 
 TEST_F(Growth, PagesDoWithoutRdmaWhereTheDriverRefusesIt) {
   SKIP_ON_GPU();
+  constexpr auto rdma = CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+  sim::set_attribute(0, rdma, 1);
   const device_arena arena;
+  sim::set_attribute(0, rdma, 0);
   sim::fail_named("cuMemCreate", 1, CUDA_ERROR_INVALID_DEVICE);
   EXPECT_NO_THROW(temporary(arena, s, mib));
   EXPECT_STREQ(sim::failed_call(), "cuMemCreate");

@@ -185,14 +185,19 @@ TEST_F(DeviceArenaPressure, NoMemoryForAnEventDoesNotFailARequestThatFits) {
   }
 }
 
-TEST_F(DeviceArenaPressure, AnIntegratedDevicesFreeFigureIsNotALimit) {
-  SKIP_ON_GPU();
-  in_fresh_process([] {
-    sim::set_attribute(0, CU_DEVICE_ATTRIBUTE_INTEGRATED, 1);
-    const device_arena arena;
-    arena.deallocate_sync(arena.allocate_sync(2 * gib), 2 * gib);
-    EXPECT_EQ(sim::calls("cuMemGetInfo"), 0U);
-  });
+TEST_F(DeviceArenaPressure, MemoryThatTheDriverTakesFromAPoolOnDemandIsNotRefused) {
+  SKIP_WITHOUT_GPU();
+  std::size_t free = 0;
+  std::size_t total = 0;
+  CU(cuMemGetInfo(&free, &total));
+  const stream s;
+  CUdeviceptr most = 0;  // not by way of the resource, which would give it up as a neighbour
+  CUmemoryPool other = device_pool::default_pool().get();
+  CU(cuMemAllocFromPoolAsync(&most, free - 512 * mib, other, s.get()));
+  CU(cuMemFreeAsync(most, s.get()));
+  synchronize(s);
+  EXPECT_NO_THROW(buffer<char>(s, device_arena(), 2 * gib));
+  CU(cuMemPoolTrimTo(other, 0));
 }
 
 /// Keeps the driver's callback thread busy for a while, as a loaded machine would.

@@ -49,7 +49,10 @@ class alignas(64) usage {
     total_.fetch_sub(static_cast<std::ptrdiff_t>(bytes), std::memory_order_relaxed);
   }
 
-  std::size_t used() const noexcept { return less_pending(total_.load(std::memory_order_relaxed)); }
+  std::size_t used() const noexcept {
+    return pending_.subtract_from(
+        [&] { return static_cast<std::size_t>(std::max<std::ptrdiff_t>(total_, 0)); });
+  }
   std::size_t peak() const noexcept { return peak_.load(std::memory_order_relaxed); }
   void reset_peak() noexcept { peak_ = used(); }
   /// The peak since the last such call.

@@ -58,6 +58,15 @@ class pending_frees {
   bool has_fenced() const noexcept { return fenced_count_.load(std::memory_order_relaxed) != 0; }
   std::size_t bytes() const noexcept { return bytes_.load(std::memory_order_relaxed); }
 
+  /// What `total()` gives, less the pending bytes in it. Batches that come or go meanwhile may make
+  /// that too low, but not too high, so no request is refused for their sake.
+  template <class Total>
+  std::size_t subtract_from(const Total& total) const {
+    const std::size_t before = bytes_;
+    const std::size_t all_bytes = total();
+    return all_bytes - std::min(all_bytes, std::max(before, bytes_.load()));
+  }
+
   /// Call with each stream that is eager. See Note [Late fences].
   void fence_earlier_work(stream_ref stream) {
     awaited.note_stream(stream);

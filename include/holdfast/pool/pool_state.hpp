@@ -102,14 +102,14 @@ class pool_state final : public resource_state {
   statistics stats() override {
     const auto active = device_.activate();
     graphs_.collect();
-    const std::size_t taken = pool_.get(pool_attribute::used_current);
+    const std::size_t taken =
+        pending_.subtract_from([&] { return pool_.get(pool_attribute::used_current); });
     const std::size_t reserved = pool_.get(pool_attribute::reserved_current);
-    const std::size_t pending = std::min(taken, pending_.bytes());
-    return {.used_bytes = taken - std::min(taken, pending + chunks_.idle_bytes()),
+    return {.used_bytes = taken - std::min(taken, chunks_.idle_bytes()),
             .reserved_bytes = reserved,
             .peak_used_bytes = std::max(earlier_peak_.load(), pool_.get(pool_attribute::used_high)),
             .peak_reserved_bytes = std::max(reserved, pool_.get(pool_attribute::reserved_high)),
-            .pending_bytes = pending,
+            .pending_bytes = pending_.bytes(),
             .graph_bytes = graphs_.bytes()};
   }
 
@@ -227,8 +227,8 @@ class pool_state final : public resource_state {
     }
     const bool ordered = stream && kind_ == memory_kind::device;
     const stream_ref on = ordered ? *stream : own_stream_;
-    const std::size_t padded = wanted.size + wanted.alignment - placement::unit;
-    const range whole{take_on(on, padded, wanted.size), padded};
+    const std::size_t with_room = wanted.size + wanted.alignment - placement::unit;
+    const range whole{take_on(on, with_room, wanted.size), with_room};
     if (whole.begin == nowhere) return nowhere;
     const range block{placement::round_up(whole.begin, wanted.alignment), wanted.size};
     undo_on_failure(on, {whole.begin, block.size}, [&] {
@@ -328,8 +328,7 @@ class pool_state final : public resource_state {
   // The driver's figures include other users of a shared pool, whom the limit does not bind.
   std::size_t bytes_against_limit() override {
     if (limit_ == unlimited) return stats().used_bytes;
-    const std::size_t charged = used_limit_.charged();
-    return charged - std::min(charged, pending_.bytes());
+    return pending_.subtract_from([&] { return used_limit_.charged(); });
   }
 
   bool may_grow_by(std::size_t bytes) override { return bytes <= limit_ - used_limit_.charged(); }
