@@ -1,6 +1,7 @@
 """Pinned tensors."""
 
 import ctypes
+import os
 
 import pytest
 from processes import MIB
@@ -118,6 +119,13 @@ def a_data_loader_pins_the_batches_of_forked_workers():
         assert torch.cat(copies).cpu().equal(data)
 
 
+def a_forked_child_reads_what_was_pinned_before():
+    data = torch.arange(1 << 20).pin_memory().numpy()
+    if (child := os.fork()) == 0:
+        os._exit(int(data[-1] != (1 << 20) - 1))
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def test_pinned_tensors():
     run(
         a_pinned_tensor_takes_little_more_than_its_size,
@@ -128,4 +136,5 @@ def test_pinned_tensors():
         memory_pinned_by_others_can_be_copied,
         a_graph_copies_from_pinned_tensors,
         a_data_loader_pins_the_batches_of_forked_workers,
+        a_forked_child_reads_what_was_pinned_before,
     )

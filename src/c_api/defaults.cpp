@@ -60,8 +60,9 @@ int usual_strategy(int device) {
 /// Needs the slot locked.
 holdfast_resource& current_or_new(device_slot& slot, int memory, int device) {
   if (slot.current == nullptr) {
-    const int strategy = memory == HOLDFAST_DEVICE ? usual_strategy(device) : HOLDFAST_ARENA;
-    auto made = make_resource({memory, strategy, device, 0, 0});
+    auto made = memory == HOLDFAST_PINNED
+                    ? make_frameworks_pinned_arena(device)
+                    : make_resource({memory, usual_strategy(device), device, 0, 0});
     made->immortal = true;
     slot.current = made.release();
   }

@@ -34,6 +34,9 @@ template <resource R, class Front>
 class erased final : public holdfast_resource {
  public:
   erased(const R& inner, const Front& front) : front_(front), inner_(inner) {}
+  ~erased() override {
+    if (owned_ahead_) detail::neighbours::all().remove(*owned_ahead_);
+  }
 
   void* allocate(stream_ref stream, std::size_t bytes, std::size_t alignment) override {
     return front_.allocate(stream, bytes, alignment);
@@ -117,8 +120,10 @@ class erased final : public holdfast_resource {
                                std::size_t most, detail::observer*, const arena_options&) {
       return std::make_unique<borrowed_backing>(on, regions, most, *this);
     };
-    return std::make_shared<detail::arena_state>(
+    auto made = std::make_shared<detail::arena_state>(
         R::kind, arena_options{.device = device(), .limit = limit()}, borrow);
+    detail::neighbours::all().add(*made);
+    return made;
   }
 
   Front front_;

@@ -75,4 +75,10 @@ std::unique_ptr<holdfast_resource> make_resource(const holdfast_options& options
   }
 }
 
+std::unique_ptr<holdfast_resource> make_frameworks_pinned_arena(int device) {
+  arena_options options{.shared_with_forks = true};
+  if (device != HOLDFAST_CURRENT_DEVICE) options.device = device;
+  return erase(pinned_arena(options));
+}
+
 }  // namespace holdfast::c_api

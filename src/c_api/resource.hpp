@@ -47,6 +47,8 @@ struct holdfast_resource {
 namespace holdfast::c_api {
 
 std::unique_ptr<holdfast_resource> make_resource(const holdfast_options& options);
+/// A data loader's forked workers may read what was pinned before, as with the driver's own memory.
+std::unique_ptr<holdfast_resource> make_frameworks_pinned_arena(int device);
 
 inline holdfast_statistics to_c(const statistics& now) noexcept {
   return {.used_bytes = now.used_bytes,

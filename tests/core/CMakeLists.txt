@@ -34,7 +34,7 @@ endif()
 
 # The sanitizer waits for a stream's work when the stream is destroyed, so nothing may stall it then.
 set(stalled "*DeadStreamsHandle*:*PerThreadStreams*:*DuringALaunch*:*RunningLaunches*:*DestroyedStreams*"
-            "*StayInTurn*" "*WaitsForTheLaunch*" "*WorkBeforeTheCapture*" "*OfBothStreams*" "*BehindARunningLaunch*" "*DuringARequest*")
+            "*StayInTurn*" "*WaitsForTheLaunch*" "*WorkBeforeTheCapture*" "*OfBothStreams*" "Neighbours.*" "*BehindARunningLaunch*" "*DuringARequest*")
 list(JOIN stalled : stalled)
 if(HOLDFAST_COMPUTE_SANITIZER)
   add_test(NAME gpu.memcheck

@@ -85,14 +85,18 @@ TEST_F(Growth, PinnedMemoryIsNotRegisteredWhereThatWouldNotLockIt) {
   EXPECT_EQ(sim::calls("cuMemHostRegister"), registrations);
 }
 
-TEST_F(Growth, AForkDoesNotCopyPinnedMemory) {
-  const pinned_arena arena;
-  void* const block = arena.allocate_sync(2 * mib);
-  const pid_t child = fork();
-  if (child == 0) _exit(msync(block, 2 * mib, MS_ASYNC) == 0 ? 1 : 0);
-  int status = -1;
-  waitpid(child, &status, 0);
-  EXPECT_EQ(status, 0);
+TEST_F(Growth, AForkSharesPinnedMemoryOrLeavesItOutButNeverCopiesIt) {
+  for (const bool shares : {false, true}) {
+    const pinned_arena arena({.shared_with_forks = shares});
+    auto* const block = static_cast<char*>(arena.allocate_sync(2 * mib));
+    *block = 0;
+    const pid_t child = fork();
+    if (child == 0) _exit(msync(block, 2 * mib, MS_ASYNC) == 0 ? ++*block : 0);
+    int status = -1;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(WEXITSTATUS(status), shares ? 1 : 0);
+    EXPECT_EQ(*block, shares ? 1 : 0);
+  }
 }
 
 TEST_F(Growth, ThePinnedCapFollowsEveryControlGroupAndItsUsage) {

@@ -1,6 +1,7 @@
 // Idle memory goes to other resources on demand, and to a device that is short.
 #include <atomic>
 #include <chrono>
+#include <optional>
 #include <random>
 #include <thread>
 
@@ -64,6 +65,43 @@ TYPED_TEST(Budget, HoldsWhileThreadsCompeteAndArenasComeAndGo) {
   }
   EXPECT_EQ(served, 160);
   EXPECT_EQ(shared.reserved_bytes(), 0U);
+}
+
+class Neighbours : public fixture {
+ protected:
+  const budget shared{64 * mib};
+  const device_arena asker{{.budget = shared}};
+  std::optional<device_arena> giver{device_arena({.budget = shared})};
+  const stream s;
+  const stream slow;
+};
+
+TEST_F(Neighbours, OnlyTheWorkThatFreesEnoughIsWaitedFor) {
+  const stream stalled;
+  gate soon(slow);
+  const gate never(stalled);
+  temporary(*giver, stalled, 4 * mib);
+  temporary(*giver, slow, 56 * mib);
+  soon.open_after_ms(50);
+  EXPECT_NO_THROW(temporary(asker, s, 20 * mib));
+  EXPECT_FALSE(never.is_open());
+}
+
+TEST_F(Neighbours, OneThatIsBeingDestroyedIsWaitedFor) {
+  gate soon(slow);
+  temporary(*giver, slow, 60 * mib);
+  const std::jthread destroying([&] { giver.reset(); });
+  std::this_thread::sleep_for(std::chrono::milliseconds(30));
+  soon.open_after_ms(100);
+  EXPECT_NO_THROW(temporary(asker, s, 60 * mib));
+}
+
+TEST_F(Neighbours, AreLeftAloneByAnArenaThatItsOwnLimitHoldsBack) {
+  temporary(*giver, s, 60 * mib);
+  const device_arena limited({.limit = 100 * mib});
+  for (const stream* on : {&s, &slow, &s})
+    limited.deallocate_bound(limited.allocate_bound(*on, 60 * mib));
+  EXPECT_EQ(giver->stats().reserved_bytes, 60 * mib);
 }
 
 /// Leaves the device 1 GiB.

@@ -280,7 +280,8 @@ class arena_state final : public resource_state {
     is_watched_ = true;
     const std::size_t reserved = stats().reserved_bytes;
     const std::optional<std::size_t> keep = idle_.tick(usage_.take_recent_peak(), reserved);
-    if (!keep || !device_.primary().alive()) return true;
+    if (!keep) return true;
+    if (!device_.primary().alive()) return false;
     const auto active = device_.activate();
     if (device_.free_memory() >= std::max(device_.total_memory() / 8, reserved - *keep))
       return true;
@@ -326,9 +327,9 @@ class arena_state final : public resource_state {
     return now.used_bytes - std::min(now.used_bytes, above);
   }
 
-  // A block may lie partly in memory that is free already, so any room may be enough.
+  // Idle pages have gone by now, but a block may still begin and end in a partly used one.
   bool may_grow_by(std::size_t bytes) override {
-    return backing_->reserved() + std::min(bytes, max_alignment) <= backing_->limit();
+    return backing_->reserved() + bytes <= backing_->limit() + 2 * max_alignment;
   }
   std::size_t reserved_bytes() override { return backing_->reserved(); }
   void shrink(std::size_t keep, device_wait how) override { supply_.shrink(unlimited, keep, how); }

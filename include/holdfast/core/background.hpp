@@ -9,6 +9,7 @@
 #include <condition_variable>
 #include <cstdlib>
 #include <mutex>
+#include <optional>
 #include <utility>
 
 #include <holdfast/driver/api.hpp>
@@ -31,9 +32,9 @@ class background_task {
     const std::lock_guard lock(mutex_);
     is_due_ = !is_exiting_;
     if (is_running_ || !is_due_) return;
-    pthread_t thread{};
-    is_running_ = pthread_create(&thread, nullptr, main, this) == 0;
-    if (is_running_) pthread_detach(thread);
+    pthread_t made{};
+    is_running_ = pthread_create(&made, nullptr, main, this) == 0;
+    if (is_running_) predecessor_ = std::exchange(thread_, made);
   }
 
   /// Whether it is idle, or becomes so within that time.
@@ -52,6 +53,7 @@ class background_task {
   static void* main(void* argument) {
     background_task& self = *static_cast<background_task*>(argument);
     std::unique_lock lock(self.mutex_);
+    join(self.predecessor_, lock);
     while (std::exchange(self.is_due_, false) && !is_exiting_) {
       lock.unlock();
       driver::guarded(self.work_);
@@ -69,7 +71,17 @@ class background_task {
     for (background_task* each = all_; each != nullptr; each = each->next_) {
       each->finished_.notify_all();
       each->finishes_within(std::chrono::seconds(5));
+      // A library that is being unloaded must outlast the thread's last instruction.
+      std::unique_lock lock(each->mutex_);
+      if (!each->is_running_) join(each->thread_, lock);
     }
+  }
+
+  static void join(std::optional<pthread_t>& thread, std::unique_lock<std::mutex>& lock) {
+    const std::optional<pthread_t> ending = std::exchange(thread, std::nullopt);
+    lock.unlock();
+    if (ending) pthread_join(*ending, nullptr);
+    lock.lock();
   }
 
   static inline std::atomic<background_task*> all_{nullptr};
@@ -78,6 +90,8 @@ class background_task {
   background_task* next_ = nullptr;
   std::mutex mutex_;
   std::condition_variable finished_;
+  std::optional<pthread_t> thread_;
+  std::optional<pthread_t> predecessor_;
   bool is_running_ = false;
   bool is_due_ = false;
 };

@@ -57,6 +57,7 @@ struct arena_options {
   bool prefetch = false;                   // managed: move new memory there, else to the device
   bool require_concurrent_access = false;  // managed: an error, not a warning
   out_of_memory_callback on_out_of_memory{};
+  bool shared_with_forks = false;  // pinned: a forked child sees it, but it is slower to get
 };
 
 namespace detail {

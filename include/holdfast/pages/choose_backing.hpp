@@ -15,9 +15,12 @@ inline std::unique_ptr<backing> choose_backing(memory_kind kind, const driver::d
                 "backing", "is for device arenas");
   refuse_option(options.prefetch && kind != memory_kind::managed, "prefetch",
                 "is for managed memory");
+  refuse_option(options.shared_with_forks && kind != memory_kind::pinned, "shared_with_forks",
+                "is for pinned memory");
   const auto active = device.activate();
   if (kind == memory_kind::pinned) {
-    return std::make_unique<pinned_backing>(device, regions, limit, watcher, options.numa_node);
+    return std::make_unique<pinned_backing>(device, regions, limit, watcher, options.numa_node,
+                                            options.shared_with_forks);
   }
   if (kind == memory_kind::managed) {
     return std::make_unique<managed_backing>(device, regions, limit, watcher, options);

@@ -24,11 +24,12 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 class pinned_backing final : public segment_backing {
  public:
   pinned_backing(const driver::device& device, region_map& regions, std::size_t limit,
-                 observer* watcher, std::optional<int> numa_node)
+                 observer* watcher, std::optional<int> numa_node, bool shared_with_forks)
       : segment_backing(device, regions, limit, watcher,
                         numa_node && !can_register(device) ? huge_page : page_size(),
                         can_register(device) ? huge_page : placement::unit),
         registers_(can_register(device)),
+        is_shared_(shared_with_forks),
         node_was_chosen_(numa_node.has_value()),
         node_(numa_node.value_or(
             driver::attribute(device.ordinal(), CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID))) {
@@ -58,7 +59,8 @@ class pinned_backing final : public segment_backing {
 
   address allocate(std::size_t size) override {
     if (size > host_memory().available()) return nowhere;
-    if (watcher_ == nullptr && host_pages_.are_needed_for(size)) return host_pages_.allocate(size);
+    if (watcher_ == nullptr && !is_shared_ && host_pages_.are_needed_for(size))
+      return host_pages_.allocate(size);
     const driver::table& cuda = driver::api();
     if (!registers_ && node_was_chosen_) return host_pages_.allocate(size);
     if (!registers_) {
@@ -72,7 +74,8 @@ class pinned_backing final : public segment_backing {
     if (begin == nullptr) return nowhere;
     madvise(begin, size, MADV_HUGEPAGE);  // without either hint, the memory is only slower
     prefer_node(begin, size);
-    madvise(begin, size, MADV_DONTFORK);  // a fork would have to copy every locked page at once
+    // A fork would have to copy every locked page of a private mapping at once.
+    if (!is_shared_) madvise(begin, size, MADV_DONTFORK);
     touch_in_parallel(begin, size);
     const CUresult code = cuda.host_register.raw(
         begin, size, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
@@ -110,9 +113,9 @@ class pinned_backing final : public segment_backing {
   }
 
   /// Anonymous memory on a huge-page boundary, or null.
-  static std::byte* map(std::size_t size) noexcept {
-    void* const mapped =
-        mmap(nullptr, size + huge_page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  std::byte* map(std::size_t size) const noexcept {
+    void* const mapped = mmap(nullptr, size + huge_page, PROT_READ | PROT_WRITE,
+                              (is_shared_ ? MAP_SHARED : MAP_PRIVATE) | MAP_ANONYMOUS, -1, 0);
     if (mapped == MAP_FAILED) return nullptr;
     const auto at = reinterpret_cast<address>(mapped);
     const std::size_t lead = placement::round_up(at, huge_page) - at;
@@ -161,6 +164,7 @@ class pinned_backing final : public segment_backing {
 
   std::atomic<bool> registers_;
   std::atomic<bool> has_registered_{false};
+  const bool is_shared_;
   const bool node_was_chosen_;
   const int node_;
   host_pages host_pages_{device_, node_};

@@ -20,15 +20,16 @@ class segment_backing : public backing {
              std::unique_lock<std::mutex>& lock) override {
     const std::size_t padding = wanted.alignment - std::min(wanted.alignment, alignment_.load());
     const std::size_t least = placement::round_up(wanted.size + padding, granule_);
-    if (least > room()) return {};
+    const std::size_t most = room();  // which another arena of the budget may change
+    if (least > most) return {};
     // Segments grow with the arena, but a large request gets no more than it needs.
     std::size_t usual = std::min({reserved() / 8, limit() / 64, std::size_t{64} << 20});
     // Requests that outgrow idle segments will go on growing. With each segment half as large as
     // all before it, the arena stays within 3.4 times what such a buffer needs as it moves.
     if (why.idle_bytes >= least / 2)
-      usual = std::max(usual, std::min({reserved() / 2, least / 4 * 9, room() / 2}));
+      usual = std::max(usual, std::min({reserved() / 2, least / 4 * 9, most / 2}));
     const std::size_t size = std::min(placement::round_up(std::max(least, usual), huge_page),
-                                      placement::round_down(room(), granule_));
+                                      placement::round_down(most, granule_));
     const range made = add(size, wanted.zone, lock);
     return made.size == 0 && size != least ? add(least, wanted.zone, lock) : made;
   }

@@ -160,8 +160,10 @@ class pool_state final : public resource_state {
 
   // The record serves only `free_live_blocks`, so a block can do without it.
   void* hand_out(range block) noexcept try {
-    block_table::slot* const slot = blocks_.slot_for(block);
-    (slot != nullptr ? *slot : blocks_.make_slot(block)).update([&](block_record now) {
+    block_table::slot* slot = blocks_.slot_for(block);
+    if (slot == nullptr) slot = &blocks_.make_slot(block);
+    if (blocks_.find(block.begin) != slot) forget(block.begin);  // a stale one, of another size
+    slot->update([&](block_record now) {
       const std::uint64_t kept = now.word() & (std::uint64_t{block_record::listed} | padded);
       return block_record(block.begin, block.size, block_record::live | kept);
     });
@@ -351,6 +353,12 @@ class pool_state final : public resource_state {
     }
     sweep(trim_leaves_idle(keep));
     trim_leaves_idle(keep);
+  }
+
+  void shed(std::size_t bytes, device_wait how) override {
+    constexpr std::size_t drivers_step = 32 << 20;
+    const std::size_t reserved = reserved_bytes();
+    shrink(reserved - std::min(reserved, placement::round_up(bytes, drivers_step)), how);
   }
 
   std::size_t trim_leaves_idle(std::size_t keep) {

@@ -65,7 +65,7 @@ class memory_source {
   /// Gives idle memory to the driver, down to `keep` reserved bytes.
   virtual void shrink(std::size_t keep, device_wait how) = 0;
   /// Likewise, but it may stop once that many bytes have gone.
-  virtual void shed(std::size_t /*bytes*/, device_wait how) { shrink(0, how); }
+  virtual void shed(std::size_t bytes, device_wait how) = 0;
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

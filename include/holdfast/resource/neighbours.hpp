@@ -17,7 +17,7 @@ class neighbour {
  public:
   /// What a resource's growth takes from.
   struct supplier {
-    std::optional<int> device;  // none for the host
+    std::optional<int> device;  // none for pinned and managed memory
     std::optional<budget> shared;
   };
 
@@ -89,7 +89,9 @@ class neighbours {
     for (bool goes_on = true; goes_on && all().watcher_.rest(tick);) {
       goes_on = false;
       all().any_of([&](neighbour& each) {
-        driver::guarded([&] { goes_on = each.watch() || goes_on; });
+        bool wants_more = true;
+        driver::guarded([&] { wants_more = each.watch(); });
+        goes_on = goes_on || wants_more;
         return false;
       });
     }

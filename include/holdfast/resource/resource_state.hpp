@@ -92,7 +92,8 @@ class resource_state : public memory_source, public orphan, public neighbour {
   /// The last handle is gone. True if it must live on as an orphan, mostly because graphs hold its
   /// memory.
   bool close() noexcept {
-    neighbours::all().remove(*this);
+    const scope_guard leave(
+        [&] { neighbours::all().remove(*this); });  // others may wait for its memory
     graphs_.ended.request_at_each_end(orphans::all().cleaner);
     is_closed_ = true;
     room_maker_.dismiss();  // what the callback holds must not be destroyed in the background
@@ -117,9 +118,21 @@ class resource_state : public memory_source, public orphan, public neighbour {
     if (!device_.primary().alive()) return false;
     const auto active = device_.activate();
     const std::size_t before = reserved_bytes();
-    how == device_wait::allowed ? recover_all(how) : collect(pending_frees::all);
-    shed(bytes, how);
-    return reserved_bytes() < before;
+    const auto has_given = [&](device_wait patience) {
+      shed(bytes, patience);
+      return reserved_bytes() < before;
+    };
+    collect(pending_frees::all);
+    if (has_given(how) || how == device_wait::forbidden) return reserved_bytes() < before;
+    // The first work to finish may be enough, and the rest may never finish.
+    surrender_fenced();
+    const std::size_t pending = pending_.bytes();
+    wait_for_fenced(
+        [&] { return has_given(device_wait::forbidden) || pending_.bytes() + bytes <= pending; });
+    while (is_changing()) usleep(100);
+    if (reserved_bytes() < before || has_given(how)) return true;
+    recover_all(how);
+    return has_given(how);
   }
 
  protected:
@@ -139,7 +152,7 @@ class resource_state : public memory_source, public orphan, public neighbour {
         events_(event_stock::of(device_.primary())),
         graphs_(pending_, blocks_, kind == memory_kind::device && watcher == nullptr,
                 [this](address at) { return joins(at); }),
-        supplier_{kind == memory_kind::pinned ? std::nullopt : std::optional(device_.ordinal()),
+        supplier_{kind != memory_kind::device ? std::nullopt : std::optional(device_.ordinal()),
                   shared},
         room_maker_(options.on_out_of_memory) {
     check_shared_options(kind, options);
@@ -207,7 +220,7 @@ class resource_state : public memory_source, public orphan, public neighbour {
       };
       if (could_fit(size, is_for_graph) &&
           (found_next_door(device_wait::forbidden) || wait_for_memory(found) ||
-           found_next_door(device_wait::allowed))) {
+           found_next_door(device_wait::allowed) || found(effort::thorough))) {
         return block;
       }
       const bool could_ever_fit = size <= limit_;
@@ -345,7 +358,7 @@ class resource_state : public memory_source, public orphan, public neighbour {
   bool can_end_now() noexcept try {
     if (!device_.primary().alive()) return true;
     const auto active = device_.activate();
-    recover_all(device_wait::allowed);
+    give_back(0, device_wait::allowed);
     return true;
   } catch (const std::bad_alloc&) {
     return false;
