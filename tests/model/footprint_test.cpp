@@ -71,13 +71,13 @@ TEST_F(Footprint, ACaptureNeedsAboutAsMuchAsItKeepsAlive) {
     const auto eager = subject::make({species::device_arena});
     const std::size_t live = workload(*eager, seed, trunk, branch).run(false);
     const std::size_t eagerly = eager->stats().peak_reserved_bytes;
-    EXPECT_LE(eagerly, 2 * live + 32 * mib);  // the sizes cross from one zone to another
+    EXPECT_LE(eagerly, 2 * live + 64 * mib);  // the sizes cross from one zone to another
 
     const auto captured = subject::make({species::device_arena});
     const graph made =
         graph::capture(trunk, [&] { workload(*captured, seed, trunk, branch).run(seed % 2 == 0); });
     captured->validate();
-    EXPECT_LE(captured->stats().peak_reserved_bytes, 2 * live + 32 * mib);
+    EXPECT_LE(captured->stats().peak_reserved_bytes, 2 * live + 64 * mib);
   }
 }
 

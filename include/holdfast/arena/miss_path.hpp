@@ -86,7 +86,7 @@ class miss_path {
 
  private:
   static constexpr std::size_t many_batches = 64;
-  static constexpr std::size_t much_idle = 32 << 20;
+  static constexpr std::size_t much_idle = 64 << 20;
 
   bool is_ordered(maybe_stream stream) const noexcept { return stream && parts_.orders_streams; }
 
