@@ -150,8 +150,10 @@ TYPED_TEST(GraphMemory, AnEagerFreeOfAGraphsBlockWaitsForItsStreamToo) {
 
 TYPED_TEST(GraphMemory, AThousandInvalidatedOrAbandonedCapturesLeakNothing) {
   const TypeParam resource;
+  const stream lasting;
   for (int round = 0; round < 1000; ++round) {
-    const stream s;
+    const stream abandoned;
+    const stream_ref s = round % 4 == 0 ? abandoned : lasting;
     CU(cuStreamBeginCapture(s.get(), CU_STREAM_CAPTURE_MODE_RELAXED));
     void* const before = resource.allocate(s, mib);
     if (round % 4 == 0) {

@@ -71,7 +71,7 @@ TEST_F(KernelNodes, ANativeExecutableFollowsItsNode) {
 }
 
 TEST_F(KernelNodes, InstantiationFlagsHoldAcrossUpdates) {
-  constexpr cuuint64_t flag = CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY;
+  constexpr cuuint64_t flag = CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
   graph g = adding(1);
   g.instantiate(flag);
   g.update(adding(2));

@@ -57,6 +57,8 @@ class repertoire {
  private:
   using ints = buffer<int>;
   static constexpr std::size_t large = 3 * mib;
+  // The driver makes a copy with host memory at both ends wait for its stream, so there is none.
+  static constexpr std::size_t kept = Resource::kind == memory_kind::device ? 64 : 0;
 
   std::vector<public_call> resource_calls() {
     return {{"allocate", [&] { block_ = resource_.allocate(on_, large); }},
@@ -100,8 +102,9 @@ class repertoire {
   std::vector<public_call> buffer_calls() {
     return {{"a buffer's construction", [&] { buffer_.emplace(on_, resource_, 64); }},
             {"buffer::fill", [&] { buffer_->fill(7); }},
-            {"buffer::resize", [&] { buffer_->resize(1024); }},
-            {"buffer::shrink_to_fit", [&] { buffer_->resize(64), buffer_->shrink_to_fit(); }},
+            {"buffer::resize", [&] { buffer_->resize(kept), buffer_->resize(1024); }},
+            {"buffer::shrink_to_fit",
+             [&] { buffer_->resize(kept), buffer_->shrink_to_fit(), buffer_->resize(64); }},
             {"a copy from a span", [&] { buffer_->copy_from(std::span(peer_.data(), 64)); }},
             {"a copy to a span", [&] { buffer_->copy_to(std::span(peer_.data(), 64)); }},
             {"a copy from a buffer", [&] { buffer_->copy_from(peer_); }},
@@ -159,8 +162,9 @@ class repertoire {
   }
 
   void give_hints() {
-    resource_.prefetch(on_, peer_.data(), peer_.size_bytes(), location::device(0));
-    resource_.advise(peer_.data(), peer_.size_bytes(), CU_MEM_ADVISE_SET_ACCESSED_BY,
+    const ints hinted(on_, resource_, 64);
+    resource_.prefetch(on_, hinted.data(), hinted.size_bytes(), location::device(0));
+    resource_.advise(hinted.data(), hinted.size_bytes(), CU_MEM_ADVISE_SET_ACCESSED_BY,
                      location::device(0));
   }
 
@@ -177,7 +181,7 @@ class repertoire {
   void* block_ = nullptr;
   std::optional<Resource> second_;
   std::optional<ints> buffer_;
-  ints peer_{other_, resource_, 64};
+  ints peer_{other_, device_arena(), 64};
   scratch_group group_;
   graph graph_;
   graph replayed_ = (other_.synchronize(), graph::capture(on_, [&] { queue_work(); }));

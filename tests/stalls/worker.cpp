@@ -35,7 +35,7 @@ void worker::start(std::function<void()> job) {
 
 // The simulator shares its cores with other tests, so it gets longer.
 bool worker::finishes() {
-  return result_.wait_for(sim::active() ? 4s : 2s) == std::future_status::ready;
+  return result_.wait_for(sim::active() ? 4s : 1s) == std::future_status::ready;
 }
 
 bool worker::blocks() {
