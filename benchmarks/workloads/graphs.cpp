@@ -146,23 +146,28 @@ outcomes compare(std::size_t temporaries) {
   launch_store(stream, buffers.at(0));  // The kernel must be loaded before any capture.
   BENCH_CU(cuStreamSynchronize, stream);
 
+  // A store takes a tenth more or less time by where in the GPU its address lies. Temporaries that
+  // share memory would all have the same luck, so each uses another offset.
+  const auto store_in = [&](void* temporary, std::size_t i) {
+    launch_store(stream, static_cast<char*>(temporary) + i * (temporary_bytes / 128));
+  };
   const auto from_arena = [&] {
     for (std::size_t i = 0; i < temporaries; ++i) {
       void* temporary = arena.allocate(stream, temporary_bytes);
-      launch_store(stream, temporary);
+      store_in(temporary, i);
       arena.deallocate(stream, temporary, temporary_bytes);
     }
   };
   const auto from_buffers = [&] {
     for (std::size_t i = 0; i < temporaries; ++i) {
-      launch_store(stream, buffers.at(i * temporary_bytes));
+      store_in(buffers.at(i * temporary_bytes), i);
     }
   };
   const auto from_memory_nodes = [&] {
     for (std::size_t i = 0; i < temporaries; ++i) {
       CUdeviceptr temporary = 0;
       BENCH_CU(cuMemAllocAsync, &temporary, temporary_bytes, stream);
-      launch_store(stream, pointer_to(temporary));
+      store_in(pointer_to(temporary), i);
       BENCH_CU(cuMemFreeAsync, temporary, stream);
     }
   };

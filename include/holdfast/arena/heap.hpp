@@ -25,6 +25,11 @@ struct heap {
     return ranges.take(wanted);
   }
 
+  bool fits(const placement::request& wanted) {
+    const std::lock_guard held(lock);
+    return ranges.best_range_for(wanted).size != 0;
+  }
+
   std::vector<placement::range> list() {
     const std::lock_guard held(lock);
     return ranges.list();

@@ -22,8 +22,9 @@ class idle_watch {
     if (regret_ticks_ > 0 && reserved >= regretted_at_) {
       period_ = std::min(4 * period_, longest_period);
       regret_ticks_ = 0;
-    } else if (regret_ticks_ > 0 && --regret_ticks_ == 0) {
-      period_ = first_period;
+    } else if (regret_ticks_ > 0) {
+      --regret_ticks_;
+      if (regret_ticks_ == 0) period_ = first_period;
     }
     needed_ = std::max(needed_, used + used / 8);
     if (++ticks_ < period_) return {};

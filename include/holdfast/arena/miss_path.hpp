@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 
 #include <holdfast/arena/host_batches.hpp>
@@ -149,10 +150,14 @@ class miss_path {
   /// arena grows into new addresses. A loop that needs the holes again gets new pages there, and
   /// then needs no new addresses, so it does not move pages at every step.
   void move_idle_pages(maybe_stream stream, const placement::request& wanted) {
+    // Holes in a smaller zone that span a page would serve its requests as they are.
+    if (wanted.zone == placement::zone::large) has_large_zone_ = true;
+    if (!has_large_zone_) return;
     const std::size_t reserved = parts_.memory.reserved();
     if (reserved < parts_.used.used() + std::max(much_idle, reserved / 8)) return;
     if (!supply_.would_break_ground(stream, wanted)) return;
     collect();
+    if (wanted.zone != placement::zone::large && parts_.shared.fits(wanted)) return;
     supply_.shrink(wanted.size, supply_.initial_size(), device_wait::forbidden);
   }
 
@@ -170,6 +175,7 @@ class miss_path {
   const arena_parts parts_;
   lanes& lanes_ = parts_.streams;
   supply& supply_ = parts_.source;
+  std::atomic<bool> has_large_zone_{false};
   pacing pacing_{parts_.pending};
   const host_batches batches_{!parts_.orders_streams, lanes_, parts_.memory, parts_.used, supply_};
 };

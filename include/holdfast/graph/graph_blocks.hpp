@@ -44,23 +44,20 @@ class graph_blocks {
   /// Whether a graph's end would free anything.
   bool holds_memory() const noexcept { return bytes_ != 0 || awaited_ends_ != 0; }
 
-  /// Whether `reuse` needs no driver call that a capture could forbid.
-  bool has_heap_for(const driver::capture& now) {
+  /// The short cut of `reuse`, which makes no driver call that a capture could forbid.
+  address reuse_quickly(const driver::capture& now, const placement::request& wanted) {
     const std::lock_guard lock(mutex_);
-    return current_ && current_capture_ == now.id && current_->scratch &&
-           current_->scratch->returning.empty();
+    const bool has_heap = current_ && current_capture_ == now.id && current_->scratch;
+    return has_heap && current_->scratch->returning.empty() ? take(now, wanted, false) : nowhere;
   }
 
   /// A block from the capture's heap, or `nowhere`.
   address reuse(const driver::capture& now, const placement::request& wanted, bool everywhere) {
     if (!reuses_scratch_) return nowhere;
     const std::lock_guard lock(mutex_);
-    const std::shared_ptr<graph_share>& own = share_with_heap(now);
-    take_back_returning(*own->scratch, everywhere ? own->scratch->returning.size() : 2);
-    return own->scratch->heap.take(now, *own->order, wanted, everywhere, [&](range block) {
-      enter(now, own, block);
-      bytes_ -= block.size;
-    });
+    shared_heap& scratch = *share_with_heap(now)->scratch;
+    take_back_returning(scratch, everywhere ? scratch.returning.size() : 2);
+    return take(now, wanted, everywhere);
   }
 
   /// The range that the capture's heap would have to gain to grow in place. It may be empty.
@@ -226,6 +223,15 @@ class graph_blocks {
     own.scratch->group = std::move(group);
     ++own.scratch->living_graphs;
     return current_;
+  }
+
+  /// `current_` is the capture's share, and has a heap.
+  address take(const driver::capture& now, const placement::request& wanted, bool everywhere) {
+    return current_->scratch->heap.take(now, *current_->order, wanted, everywhere,
+                                        [&](range block) {
+                                          enter(now, current_, block);
+                                          bytes_ -= block.size;
+                                        });
   }
 
   /// An unfinished block moves to the back, so that the next call looks at another.

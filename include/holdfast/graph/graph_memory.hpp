@@ -12,12 +12,12 @@ namespace holdfast::inline HOLDFAST_RELEASE {
 /// Owns the memory of a capture that you begin yourself. The graph then needs no CUDA user object,
 /// and replays like one with preallocated buffers. As with those, keep the owner until the last
 /// launch has been made.
-class [[nodiscard]] graph_memory {
+class graph_memory {
  public:
   graph_memory() = default;
 
   /// Call it before the capture's first allocation, with the stream on which the capture began.
-  explicit graph_memory(stream_ref capturing) {
+  [[nodiscard]] explicit graph_memory(stream_ref capturing) {
     const driver::capture capture = driver::capture_of(capturing.get());
     if (capture.state != driver::stream_state::capturing) {
       throw std::invalid_argument("holdfast: graph_memory needs a stream that is capturing");

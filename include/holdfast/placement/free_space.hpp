@@ -55,12 +55,20 @@ class free_space {
   /// fit may be the middle of a long hole, and splitting those can nearly double what is needed.
   address take_from_shortest_run(const request& wanted) const {
     range shortest{};
-    for (const free_ranges* set : sets()) {
-      const range best = set->best_range_for(wanted);
-      const range run = best.size != 0 ? run_around(best) : best;
-      if (run.size != 0 && (shortest.size == 0 || run.size < shortest.size)) shortest = run;
+    free_ranges* sole_holder = nullptr;
+    for (free_ranges* set : sets()) {
+      const range best = set->bytes() >= wanted.size ? set->best_range_for(wanted) : range{};
+      if (best.size == 0 || (shortest.size != 0 && best.size >= shortest.size)) continue;
+      const bool is_alone = !adjoins_another(*set, best);
+      const range run = is_alone ? best : run_around(best);
+      if (shortest.size != 0 && run.size >= shortest.size) continue;
+      shortest = run;
+      sole_holder = is_alone ? set : nullptr;
     }
-    return take_from(shortest, wanted);
+    if (sole_holder == nullptr) return take_from(shortest, wanted);
+    const address block = round_up(shortest.begin, wanted.alignment);
+    sole_holder->cut(shortest.begin, {block, wanted.size});
+    return block;
   }
 
   /// Takes from the start of a run of free ranges, or gives `nowhere`.
@@ -103,6 +111,13 @@ class free_space {
 
  private:
   std::span<free_ranges* const> sets() const noexcept { return {sets_.data(), count_}; }
+
+  bool adjoins_another(const free_ranges& holder, range one) const noexcept {
+    return std::any_of(sets().begin(), sets().end(), [&](const free_ranges* set) {
+      return set != &holder && set->bytes() != 0 &&
+             (set->ending_at(one.begin) | set->beginning_at(one.end())) != 0;
+    });
+  }
 
   bool follows_free(address at) const noexcept {
     const auto ends_here = [&](const free_ranges* set) { return set->ending_at(at) != 0; };

@@ -260,10 +260,9 @@ class resource_state : public memory_source, public orphan, public neighbour {
   // Short cuts for the commonest calls in a capture. The general path serves what they do not.
   [[gnu::noinline]] address reuse_in_capture(stream_ref stream, const placement::request& wanted) {
     driver::capture now;
-    if (!driver::is_capturing(cuda_, stream.get(), now) || !graphs_.has_heap_for(now))
-      return nowhere;
+    if (!driver::is_capturing(cuda_, stream.get(), now)) return nowhere;
     capturing_thread::add_to(now);
-    return graphs_.reuse(now, wanted, false);
+    return graphs_.reuse_quickly(now, wanted);
   }
 
   [[gnu::noinline]] bool free_in_capture(stream_ref stream, range block) noexcept try {
