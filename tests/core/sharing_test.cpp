@@ -59,9 +59,10 @@ TYPED_TEST(Budget, HoldsWhileThreadsCompeteAndArenasComeAndGo) {
     }
   };
   {
-    std::vector<std::jthread> threads;
-    for (unsigned seed = 0; seed < 4; ++seed)
-      threads.emplace_back([&, seed] { EXPECT_NO_THROW(compete(seed)); });
+    std::vector<std::jthread> threads(4);
+    for (unsigned seed = 0; seed < threads.size(); ++seed) {
+      threads[seed] = std::jthread([&, seed] { EXPECT_NO_THROW(compete(seed)); });
+    }
   }
   EXPECT_EQ(served, 160);
   EXPECT_EQ(shared.reserved_bytes(), 0U);
