@@ -58,6 +58,9 @@ TEST_F(Growth, AnInitialSizeDoesNotPutSmallBlocksAmongLargeOnes) {
 }
 
 TEST_F(Growth, AThousandArenasFitInTheAddressSpace) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "ThreadSanitizer leaves a program only a small part of the address space";
+#endif
   const std::vector<device_arena> all(1000);
   for (const device_arena& each : all)
     ASSERT_NO_THROW(static_cast<void>(each.allocate(s, 66 * mib)));
