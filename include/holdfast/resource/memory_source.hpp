@@ -15,7 +15,7 @@ enum class effort {
   waiting,   // gives back what the driver takes only with a wait for the device
 };
 
-/// What `resource_state` needs of an arena or a pool. None of these calls it back.
+/// What the general path needs of an arena or a pool. None of these calls it back.
 class memory_source {
  public:
   virtual statistics stats() = 0;
