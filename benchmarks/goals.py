@@ -22,7 +22,7 @@ class Goal:
     """The ratio is the rival's figure over holdfast's, and `bound` is its minimum."""
 
     def row(self) -> list[str]:
-        more_is_better = self.key == "h2d_gb_per_s"
+        more_is_better = self.key in ("h2d_gb_per_s", "reached")
         at_least = self.speed_up or more_is_better
         goal = f"{'≥' if at_least else '≤'} {self.bound:.3g}x"
         if self.ours is None:
@@ -72,6 +72,13 @@ def speed_goals(results: Results) -> Iterator[Goal]:
         ("handoff/4KiB", "device_arena", 2),
         ("churn/1000", "device_arena", 4),
         ("churn/100000", "device_arena", 2),
+        ("churn_first/1000", "device_arena", 4),
+        ("churn_first/100000", "device_arena", 2),
+        ("churn/4MiB_16threads", "device_arena", 10),
+        ("pair/256MiB", "device_arena", 1),
+        ("pair/1GiB", "device_arena", 1),
+        ("churn/above_128MiB", "device_arena", 1),
+        *((workload, "device_arena", 2) for workload in family(results, "tail")),
         *((workload, "device_arena", 2) for workload in family(results, "trace_warm")),
         ("pinned_pair/4KiB", "pinned_arena", 2),
         ("pinned_pair/1MiB", "pinned_arena", 2),
@@ -81,6 +88,11 @@ def speed_goals(results: Results) -> Iterator[Goal]:
     for workload, ours, bound in speed_ups:
         yield from against(results, workload, ours, bound, speed_up=True)
 
+    label = "pair/4KiB on a holdfast::stream"
+    yield from against(results, "pair/4KiB", "arena_own_stream", 4, speed_up=True, label=label)
+    safe_for_cpu = ("driver_pinned_pool_synced", "rmm_pinned_pool_synced")
+    for workload in ("pinned_pair/16MiB", "pinned_pair/256MiB"):
+        yield from against(results, workload, "pinned_arena", 1, rivals=safe_for_cpu, speed_up=True)
     yield from against(
         results,
         "pinned_first/1GiB",
@@ -115,18 +127,56 @@ def overhead_goals(results: Results) -> Iterator[Goal]:
         fewer = figures(results, "churn/100000").get("device_arena")
         rivals = {"itself at 100,000": fewer} if fewer else {}
         yield Goal("churn/1000000", million.values.get("ns"), rivals, 2)
-    for workload in family(results, "launch"):
-        if arena := results[workload].get("device_arena"):
-            alone = arena.values.get("launch_alone_ns")
-            rivals = {"launch alone": alone} if alone else {}
-            yield Goal(workload, arena.values.get("ns"), rivals, 1.1)
+    for name, bound in (("launch", 1.1), ("queries", 1.05)):
+        for workload in family(results, name):
+            if arena := results[workload].get("device_arena"):
+                ratio = arena.values.get("over_baseline")
+                yield Goal(workload, ratio, {"no allocator": 1}, bound, "over_baseline")
+
+
+def steadiness_goals(results: Results) -> Iterator[Goal]:
+    """An aged arena, and the other ways to call one, beside a fresh one that is given sizes."""
+    variants = {
+        "arena_aged": "device_arena",
+        "arena_by_address": "device_arena",
+        "arena_aligned_512": "device_arena",
+        "pinned_arena_aged": "pinned_arena",
+        "managed_arena_aged": "managed_arena",
+    }
+    for ours, fresh in variants.items():
+        for workload in results:
+            if ours in results[workload]:
+                times = figures(results, workload)
+                rivals = {fresh: times[fresh]} if fresh in times else {}
+                yield Goal(f"{workload}, {ours}", times.get(ours), rivals, 1.25)
+
+
+def page_goals(results: Results) -> Iterator[Goal]:
+    """Pausing and growing in place, beside the driver calls that they cannot do without."""
+    for workload in family(results, "pause_retained"):
+        yield from against(results, workload, "device_arena", 1.1, rivals="bare_copies")
+    for workload in family(results, "pause_discarded"):
+        yield from against(results, workload, "device_arena", 1.25, rivals="bare_16MiB_pages")
+    for workload in family(results, "growth_step"):
+        if workload == "growth_step/no_new_page":
+            yield Goal(workload, figures(results, workload).get("growable"), {"allowed": 20}, 1)
+        else:
+            yield from against(results, workload, "growable", 1.25, rivals="bare_calls")
+    for workload in family(results, "largest_buffer"):
+        if ours := results[workload].get("growable"):
+            yield Goal(workload, ours.values.get("reached"), {"limit": 1}, 0.99, "reached")
+            spare = ours.values.get("spare_mib")
+            yield Goal(f"{workload}, most spare", spare, {"one page": 2}, 1, "spare_mib")
 
 
 def interface_goals(results: Results) -> Iterator[Goal]:
     for workload in family(results, "buffer"):
-        yield from against(results, workload, "device_arena", 2, speed_up=True)
+        for ours in ("device_arena", "arena_own_stream"):
+            label = f"{workload}, {ours}"
+            yield from against(results, workload, ours, 4, speed_up=True, label=label)
     for workload in family(results, "erased_call"):
-        added = figures(results, workload, "added_ns").get("any_resource")
+        values = results[workload]["any_resource"].values
+        added = values["ns"] - values["baseline_ns"] if values else None
         yield Goal(f"{workload}, added time", added, {"allowed": 10}, 1)
     for workload in family(results, "pair"):
         times = figures(results, workload)
@@ -178,6 +228,8 @@ def goal_rows(results: Results) -> list[list[str]]:
         speed_goals,
         backend_goals,
         overhead_goals,
+        steadiness_goals,
+        page_goals,
         interface_goals,
         graph_goals,
         footprint_goals,

@@ -14,7 +14,8 @@ from goals import goal_rows
 from results import PEER_PREFIXES, Result, Results, collect, figures, read_json, show, show_time
 
 ARENAS = ("device_arena", "pinned_arena", "managed_arena")
-UNTIMED = ("trace_footprint/", "trace_limit/")
+UNTIMED = ("trace_footprint/", "trace_limit/", "largest_buffer/")
+GROUPS = ("pinned", "managed", "graph", "tail", "pause", "growth", "largest")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -35,9 +36,14 @@ def cell(workload: str, result: Result | None) -> str:
         return f"{values['reserved']:.3f} ({values['taken']:.3f})"
     if workload.startswith("trace_limit/"):
         return f"{values['reserved']:.3f}" if "reserved" in values else "completes"
+    if workload.startswith("largest_buffer/"):
+        return f"{values['reached']:.3f} ({values['peak']:.3f})"
     text = show_time(result)
-    if "launch_alone_ns" in values:
-        return f"{text} ({values['ns'] / values['launch_alone_ns']:.2f}x)"
+    if "over_baseline" in values:
+        return f"{text} ({values['over_baseline']:.2f}x)"
+    if "refusals" in values:
+        refused = f", {values['refusals']:.0f} refused" if values["refusals"] else ""
+        return f"{text} ({show(values['median_ns'])}, {show(values['slowest_ns'])}{refused})"
     if "h2d_gb_per_s" in values:
         return f"{text}, {show(values['h2d_gb_per_s'], 'h2d_gb_per_s')}"
     if workload.startswith("graph_"):
@@ -46,11 +52,11 @@ def cell(workload: str, result: Result | None) -> str:
 
 
 def contender_tables(results: Results) -> Iterator[str]:
-    """One table for each kind of memory and one for graphs, since their contenders differ."""
+    """One table for each group of workloads that has contenders of its own."""
     groups = defaultdict(list)
     for workload in results:
-        kind = workload.split("_")[0]
-        groups[kind if kind in ("pinned", "managed", "graph") else "device"].append(workload)
+        kind = workload.split("/")[0].split("_")[0]
+        groups[kind if kind in GROUPS else "device"].append(workload)
     for workloads in groups.values():
         names = list(dict.fromkeys(name for w in workloads for name in results[w]))
         rows = ([w, *(cell(w, results[w].get(name)) for name in names)] for w in workloads)
@@ -75,8 +81,11 @@ def markdown(results: Results, gpu: str) -> str:
             f"GPU: {gpu}. Figures are medians over the repetitions. After a time, ~ gives its "
             "spread: the slowest repetition less the fastest, over the median. "
             "Footprint and limit rows give peak reserved over peak "
-            "live bytes. In brackets: the same by `cuMemGetInfo` (footprint), the ratio to a "
-            "launch alone (launch), the interquartile range (graphs)."
+            "live bytes, tail rows the 99.9th percentile, and the largest buffer is a share of the "
+            "limit. In brackets: the same by `cuMemGetInfo` (footprint), the ratio to no "
+            "allocator (launch, queries) or to a direct call (erased call), the median and the "
+            "slowest call (tail), the peak over the size (largest buffer), the interquartile "
+            "range (graphs)."
         ),
         *contender_tables(results),
     ]

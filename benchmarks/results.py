@@ -12,7 +12,17 @@ from typing import Any
 
 PEER_PREFIXES = ("driver_", "rmm_", "torch")
 NS_PER_UNIT = {"ns": 1.0, "us": 1e3, "ms": 1e6, "s": 1e9}
-COUNTERS = ("spread", "reserved", "taken", "launch_alone_ns", "h2d_gb_per_s", "added_ns")
+RATIOS = ("reserved", "taken", "reached", "peak", "over_baseline")
+COUNTERS = (
+    *RATIOS,
+    "spread",
+    "baseline_ns",
+    "h2d_gb_per_s",
+    "median_ns",
+    "slowest_ns",
+    "refusals",
+    "spare_mib",
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,8 @@ def combine(runs: Sequence[dict[str, Any]]) -> Result:
     for key in COUNTERS:
         if key in runs[0]:
             values[key] = statistics.median(run[key] for run in runs)
+    if "baseline_ns" in values:
+        values["over_baseline"] = statistics.median(nanoseconds(r) / r["baseline_ns"] for r in runs)
     return Result(values)
 
 
@@ -86,8 +98,10 @@ def show_time(result: Result) -> str:
 def show(value: float, key: str = "ns") -> str:
     if key == "h2d_gb_per_s":
         return f"{value:.1f} GB/s"
-    if key in ("reserved", "taken"):
+    if key in RATIOS:
         return f"{value:.3f}"
+    if key == "spare_mib":
+        return f"{value:.1f} MiB"
     unit, scale = ("ms", 1e6) if value >= 1e6 else ("µs", 1e3) if value >= 1e3 else ("ns", 1.0)
     scaled = value / scale
     return f"{scaled:.3g} {unit}" if scaled < 100 else f"{scaled:.0f} {unit}"

@@ -54,6 +54,8 @@ class pool {
     return bytes;
   }
 
+  void trim() { BENCH_CU(cuMemPoolTrimTo, handle_, 0); }
+
   CUmemoryPool handle() const { return handle_; }
 
  private:
@@ -119,9 +121,11 @@ struct stream_queries {
 
 void add_driver(suite& all) {
   add_device_workloads<device_pool>(all, "driver_pool");
+  add_tail_workloads<device_pool>(all, "driver_pool");
   add_small_pairs<stream_queries>(all, "stream_queries");
 
   add_pinned_pair<pinned_pool>(all, "driver_pinned_pool");
+  add_pinned_pair<synchronized<pinned_pool>>(all, "driver_pinned_pool_synced");
   add_first_pinned_block<pinned_pool>(all, "driver_pinned_pool");
   add_first_pinned_block<host_alloc>(all, "driver_host_alloc");
 

@@ -106,6 +106,8 @@ void add_rmm(suite& all) {
   add_buffer_workloads<buffers<arena>>(all, "rmm_arena");
   add_buffer_workloads<buffers<binning>>(all, "rmm_binning");
   add_pinned_pair<pool<rmm::mr::pinned_host_memory_resource>>(all, "rmm_pinned_pool");
+  add_pinned_pair<synchronized<pool<rmm::mr::pinned_host_memory_resource>>>(
+      all, "rmm_pinned_pool_synced");
   add_managed_pair<pool<rmm::mr::managed_memory_resource>>(all, "rmm_managed_pool");
 }
 

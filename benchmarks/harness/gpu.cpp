@@ -54,7 +54,7 @@ void bind_context() {
 
 CUstream shared_stream(std::size_t index) {
   static const auto streams = [] {
-    std::array<CUstream, 16> created{};
+    std::array<CUstream, 64> created{};
     for (CUstream& stream : created) BENCH_CU(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
     return created;
   }();

@@ -41,7 +41,7 @@ inline void* pointer_to(CUdeviceptr address) { return reinterpret_cast<void*>(ad
 /// Makes the primary context of device 0 current on this thread.
 void bind_context();
 
-/// One of 16 non-blocking streams. They are never destroyed, because some peers use a stream's
+/// One of 64 non-blocking streams. They are never destroyed, because some peers use a stream's
 /// handle long after the call that was given it.
 CUstream shared_stream(std::size_t index);
 

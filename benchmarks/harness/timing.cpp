@@ -18,13 +18,6 @@ struct tally {
   std::size_t steps = 0;
 };
 
-double quantile(const std::vector<double>& sorted, double fraction) {
-  const double position = fraction * static_cast<double>(sorted.size() - 1);
-  const auto below = static_cast<std::size_t>(position);
-  const std::size_t above = std::min(below + 1, sorted.size() - 1);
-  return sorted[below] + (sorted[above] - sorted[below]) * (position - static_cast<double>(below));
-}
-
 /// Leaves in `next` the number of steps that fills a turn.
 tally run_round(const std::function<void(turn)>& take, turn& next) {
   tally done;
@@ -41,6 +34,13 @@ tally run_round(const std::function<void(turn)>& take, turn& next) {
 }
 
 }  // namespace
+
+double quantile(const std::vector<double>& sorted, double fraction) {
+  const double position = fraction * static_cast<double>(sorted.size() - 1);
+  const auto below = static_cast<std::size_t>(position);
+  const std::size_t above = std::min(below + 1, sorted.size() - 1);
+  return sorted[below] + (sorted[above] - sorted[below]) * (position - static_cast<double>(below));
+}
 
 double median(std::vector<double> samples) {
   std::ranges::sort(samples);
@@ -98,6 +98,19 @@ std::vector<double> time_rounds(std::size_t threads, const std::function<void(tu
     return total.seconds / static_cast<double>(total.steps);
   });
   return samples;
+}
+
+result time_beside_baseline(std::size_t threads, const std::function<void(turn)>& take,
+                            std::size_t operations) {
+  const std::vector<double> samples = time_rounds(threads, take, 18);
+  std::vector<double> baseline;
+  std::vector<double> subject;
+  for (std::size_t round = 0; round < samples.size(); ++round) {
+    (round % 2 == 0 ? baseline : subject).push_back(samples[round]);
+  }
+  result measured = summarize(subject, operations);
+  measured.counters["baseline_ns"] = 1e9 * summarize(baseline, operations).seconds;
+  return measured;
 }
 
 }  // namespace bench

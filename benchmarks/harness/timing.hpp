@@ -25,6 +25,7 @@ struct result {
   std::map<std::string, double> counters{};
 };
 
+double quantile(const std::vector<double>& sorted, double fraction);
 double median(std::vector<double> samples);
 
 /// The median of `samples` over `operations`, and as "spread" their relative interquartile range.
@@ -42,5 +43,10 @@ struct turn {
 /// Returns the seconds that a step took a thread in each round. Rethrows what `take` throws.
 std::vector<double> time_rounds(std::size_t threads, const std::function<void(turn)>& take,
                                 std::size_t rounds = 7);
+
+/// For a difference that is smaller than the machine's drift: the even rounds are a baseline, whose
+/// median becomes the counter "baseline_ns", and the odd ones give the result.
+result time_beside_baseline(std::size_t threads, const std::function<void(turn)>& take,
+                            std::size_t operations = 1);
 
 }  // namespace bench

@@ -40,6 +40,18 @@ concept grows = requires(A a) { a.peak_reserved_bytes(); };
 template <class A>
 concept drops_live_blocks = A::drops_live_blocks;
 
+/// Makes a pinned allocator whose blocks are in stream order safe for the CPU.
+template <allocator A>
+struct synchronized : A {
+  using A::A;
+
+  void* allocate(CUstream stream, std::size_t bytes) {
+    void* pointer = A::allocate(stream, bytes);
+    BENCH_CU(cuStreamSynchronize, stream);
+    return pointer;
+  }
+};
+
 /// Numbered blocks on one stream. Frees what is left, so a workload that throws holds no memory
 /// against the next.
 template <allocator A>

@@ -10,7 +10,9 @@
 #include "workloads/first_pinned.hpp"
 #include "workloads/handoff.hpp"
 #include "workloads/pairs.hpp"
+#include "workloads/queries.hpp"
 #include "workloads/replay.hpp"
+#include "workloads/tail.hpp"
 
 namespace bench {
 
@@ -51,13 +53,21 @@ void add_traces_from_empty(suite& all, const std::string& name) {
 }
 
 template <allocator A>
-void add_device_workloads(suite& all, const std::string& name) {
+void add_first_churn(suite& all, const std::string& name) {
+  all.add("churn_first/1000", name, [] { return first_churn<A>({1'000, 16 * mib}); });
+  all.add("churn_first/100000", name, [] { return first_churn<A>({100'000, 64 * kib}); });
+}
+
+/// The workloads that do not need an empty allocator.
+template <allocator A>
+void add_warm_workloads(suite& all, const std::string& name) {
   add_main_workloads<A>(all, name);
   const auto add_pair = [&](const std::string& label, std::size_t bytes) {
     all.add("pair/" + label, name, [bytes] { return pair<A>(room_for(bytes), bytes, 1); });
   };
   add_pair("256B", 256);
   add_pair("1MiB", mib);
+  add_pair("256MiB", 256 * mib);
   add_pair("1GiB", gib);
   all.add("pair/4KiB_8streams", name, [] { return pair_over_streams<A>(small_block); });
   if constexpr (has_sync_calls<A>) {
@@ -65,11 +75,29 @@ void add_device_workloads(suite& all, const std::string& name) {
   }
   all.add("handoff/4KiB", name, [] { return handoff<A>(small_block); });
 
+  all.add("churn/4MiB_16threads", name, [] { return churn<A>({1'000, 4 * mib, 16}); });
+  all.add("churn/above_128MiB", name, [] { return churn<A>({16, gib, 1, 128 * mib}); });
+  add_first_churn<A>(all, name);
+
   all.add("launch/1thread", name, [] { return pair_around_launch<A>(small_block, 1); });
   all.add("launch/4threads", name, [] { return pair_around_launch<A>(small_block, 4); });
   all.add("launch/16threads", name, [] { return pair_around_launch<A>(small_block, 16); });
+}
 
+template <allocator A>
+void add_device_workloads(suite& all, const std::string& name) {
+  add_warm_workloads<A>(all, name);
   add_traces_from_empty<A>(all, name);
+  add_queries<A>(all, name);
+}
+
+template <allocator A>
+void add_tail_workloads(suite& all, const std::string& name) {
+  all.add("tail/64threads", name, [] { return tail<A>({.threads = 64}); });
+  all.add("tail/98%_live", name, [] { return tail<A>(nearly_full()); });
+  all.add("tail/beside_growth", name, [] { return tail<A>({}, grow<A>); });
+  all.add("tail/beside_trim", name, [] { return tail<A>({}, grow_and_trim<A>); });
+  all.add("tail/beside_graphs", name, [] { return tail<A>({}, make_and_destroy_graph<A>); });
 }
 
 /// Only for contenders that can allocate and free a million blocks in a second or so.
@@ -82,12 +110,13 @@ template <allocator A>
 void add_pinned_pair(suite& all, const std::string& name) {
   const auto add = [&](const std::string& label, std::size_t bytes, std::size_t threads) {
     all.add("pinned_pair/" + label, name,
-            [=] { return pair<A>({.up_front = 64 * mib}, bytes, threads); });
+            [=] { return pair<A>({.up_front = 64 * mib + bytes}, bytes, threads); });
   };
   add("4KiB", small_block, 1);
   add("4KiB_16threads", small_block, 16);
   add("1MiB", mib, 1);
   add("16MiB", 16 * mib, 1);
+  add("256MiB", 256 * mib, 1);
 }
 
 template <allocator A>

@@ -17,13 +17,14 @@
 namespace bench {
 
 struct churn_shape {
-  static constexpr std::size_t min_bytes = 256;
-
   std::size_t live;       ///< Blocks that each thread holds.
   std::size_t max_bytes;  ///< Sizes are log-uniform from `min_bytes` to this.
   std::size_t threads = 1;
+  std::size_t min_bytes = 256;
 
-  double log_range() const { return std::log(static_cast<double>(max_bytes) / min_bytes); }
+  double log_range() const {
+    return std::log(static_cast<double>(max_bytes) / static_cast<double>(min_bytes));
+  }
 
   std::size_t mean_live_bytes() const {
     const double mean = static_cast<double>(max_bytes - min_bytes) / log_range();
@@ -44,7 +45,8 @@ inline std::vector<churn_step> churn_steps(const churn_shape& shape, std::uint64
   std::vector<churn_step> steps(std::bit_ceil(std::max(4 * shape.live, 256 * kib / shape.threads)));
   for (churn_step& step : steps) {
     const double uniform = static_cast<double>(random() >> 11) * 0x1p-53;
-    step.bytes = static_cast<std::uint32_t>(churn_shape::min_bytes * std::exp(uniform * log_range));
+    step.bytes = static_cast<std::uint32_t>(static_cast<double>(shape.min_bytes) *
+                                            std::exp(uniform * log_range));
     step.slot = static_cast<std::uint32_t>(random() % shape.live);
   }
   return steps;
@@ -79,6 +81,15 @@ class alignas(128) churner {
     next_ = end;
   }
 
+  /// Takes `count` steps, or as many as fit the time, and returns the seconds that one took.
+  double time_steps(std::size_t count, double patience_seconds) {
+    constexpr std::size_t stride = 256;
+    std::size_t taken = 0;
+    const stopwatch watch;
+    for (; taken < count && watch.seconds() < patience_seconds; taken += stride) advance(stride);
+    return watch.seconds() / static_cast<double>(taken);
+  }
+
  private:
   std::vector<churn_step> steps_;
   block_table<A> blocks_;
@@ -92,19 +103,22 @@ result churn(const churn_shape& shape) {
 
   // Ageing replaces most blocks before the timing starts. A contender that runs out of time for it
   // is timed while less fragmented than it would become, which is in its favour.
-  constexpr std::size_t stride = 256;
   const std::size_t ageing_steps = std::max(2 * shape.live, 50'000 / shape.threads);
   const double ageing_seconds =
       (shape.live > 100'000 ? 2 : 0.5) / static_cast<double>(shape.threads);
   for (std::size_t thread = 0; thread < shape.threads; ++thread) {
     churners[thread] = std::make_unique<churner<A>>(source, shape, thread);
-    const stopwatch watch;
-    for (std::size_t i = 0; i < ageing_steps && watch.seconds() < ageing_seconds; i += stride) {
-      churners[thread]->advance(stride);
-    }
+    churners[thread]->time_steps(ageing_steps, ageing_seconds);
   }
   return summarize(time_rounds(
       shape.threads, [&churners](turn given) { churners[given.thread]->advance(given.steps); }));
+}
+
+/// The first 100,000 steps after the blocks are allocated, with any growth that they cause.
+template <allocator A>
+result first_churn(const churn_shape& shape) {
+  A source(room_for(shape.mean_live_bytes()));
+  return {churner<A>(source, shape, 0).time_steps(100'000, 0.2)};
 }
 
 }  // namespace bench

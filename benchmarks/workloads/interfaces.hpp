@@ -5,7 +5,6 @@
 
 #include <cstddef>
 #include <string>
-#include <vector>
 
 #include "harness/suite.hpp"
 #include "workloads/allocator.hpp"
@@ -15,7 +14,7 @@ namespace bench {
 /// `Maker::make(stream, bytes)` returns a buffer.
 template <class Maker>
 result create_and_destroy(std::size_t bytes) {
-  const Maker source(room_for(bytes));
+  Maker source(room_for(bytes));
   return summarize(time_rounds(1, [&source, bytes](turn given) {
     CUstream stream = shared_stream(0);
     for (std::size_t i = 0; i < given.steps; ++i) {
@@ -25,8 +24,7 @@ result create_and_destroy(std::size_t bytes) {
   }));
 }
 
-/// One call through `Erased`. Every other round calls the same resource directly, which gives the
-/// counter "added_ns".
+/// One call through `Erased`. The baseline calls the same resource directly.
 template <class Resource, class Erased>
 result erased_call(std::size_t bytes) {
   const Resource direct;
@@ -40,15 +38,7 @@ result erased_call(std::size_t bytes) {
     };
     given.round % 2 == 0 ? pairs(direct) : pairs(erased);
   };
-  const std::vector<double> samples = time_rounds(1, take, 18);
-  std::vector<double> without;
-  std::vector<double> with;
-  for (std::size_t round = 0; round < samples.size(); ++round) {
-    (round % 2 == 0 ? without : with).push_back(samples[round]);
-  }
-  result measured = summarize(with, 2);
-  measured.counters["added_ns"] = 1e9 * (median(with) - median(without)) / 2;
-  return measured;
+  return time_beside_baseline(1, take, 2);
 }
 
 template <class Maker>

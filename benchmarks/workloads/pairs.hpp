@@ -5,7 +5,6 @@
 
 #include <array>
 #include <cstddef>
-#include <vector>
 
 #include "harness/timing.hpp"
 #include "workloads/allocator.hpp"
@@ -55,8 +54,7 @@ result sync_pair(std::size_t bytes) {
   }));
 }
 
-/// A pair around a kernel that writes to the block. A launch's cost drifts by more than a pair's,
-/// so every other round launches alone, which gives the counter "launch_alone_ns".
+/// A pair around a kernel that writes to the block. The baseline is the launch alone.
 template <allocator A>
 result pair_around_launch(std::size_t bytes, std::size_t threads) {
   A source(room_for(threads * bytes));
@@ -75,16 +73,7 @@ result pair_around_launch(std::size_t bytes, std::size_t threads) {
     }
   };
   launch_store(shared_stream(0), fixed.at(0));  // Loads the kernel, or throws with no block live.
-
-  const std::vector<double> samples = time_rounds(threads, take, 18);
-  std::vector<double> alone;
-  std::vector<double> with_pair;
-  for (std::size_t round = 0; round < samples.size(); ++round) {
-    (round % 2 == 0 ? alone : with_pair).push_back(samples[round]);
-  }
-  result measured = summarize(with_pair);
-  measured.counters["launch_alone_ns"] = 1e9 * median(alone);
-  return measured;
+  return time_beside_baseline(threads, take);
 }
 
 }  // namespace bench
