@@ -6,6 +6,7 @@
 #include <holdfast/arena/arena.hpp>
 #include <holdfast/container/any_resource.hpp>
 #include <holdfast/container/buffer.hpp>
+#include <holdfast/container/growable_buffer.hpp>
 #include <holdfast/core/event.hpp>
 #include <holdfast/core/stream.hpp>
 #include <holdfast/graph/graph.hpp>

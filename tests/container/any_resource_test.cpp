@@ -60,6 +60,8 @@ TEST_F(AnyResource, IsEqualExactlyIfWhatItHoldsIs) {
   EXPECT_TRUE(erased == arena);
   EXPECT_FALSE(erased == pinned_arena());
   EXPECT_TRUE(any_device_resource(erased) == any_device_resource(arena));
+  EXPECT_TRUE(*erased.target<pinned_arena>() == arena);
+  EXPECT_EQ(erased.target<pinned_pool>(), nullptr);
   const minimal_resource<1> one;
   EXPECT_FALSE(any_device_resource(one) == any_device_resource(minimal_resource<2>{one.last}));
 }

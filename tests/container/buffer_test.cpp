@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "support/resources.hpp"
@@ -30,8 +31,14 @@ static_assert(!std::is_copy_constructible_v<buffer<int>>);
 static_assert(std::is_nothrow_move_constructible_v<buffer<int>>);
 static_assert(!can_be_element<std::string> && !can_be_element<const int>);
 
+template <class Stream>
+concept can_be_kept = std::is_constructible_v<buffer<int>, Stream, device_arena, std::size_t> ||
+                      requires(buffer<int> b) { b.set_stream(std::declval<Stream>()); };
+static_assert(can_be_kept<const stream&> && can_be_kept<stream_ref> && can_be_kept<CUstream>);
+static_assert(!can_be_kept<stream> && !can_be_kept<const stream> && !can_be_kept<int>);
+
 template <class T, memory_kind Kind>
-std::vector<T> contents(const buffer<T, Kind>& from) {
+std::vector<T> elements(const buffer<T, Kind>& from) {
   std::vector<T> seen(from.size());
   from.copy_to(seen);
   synchronize(from.stream());
@@ -40,7 +47,7 @@ std::vector<T> contents(const buffer<T, Kind>& from) {
 
 template <class T, memory_kind Kind>
 bool is_all(const buffer<T, Kind>& from, const T& value) {
-  return std::ranges::all_of(contents(from), [&](const T& each) { return each == value; });
+  return std::ranges::all_of(elements(from), [&](const T& each) { return each == value; });
 }
 
 HOLDFAST_SUITE(BufferOn, all_resources);
@@ -90,7 +97,7 @@ class Buffer : public fixture {
     filled.fill(value);
     EXPECT_TRUE(is_all(filled, value)) << count << " of " << sizeof(T) << " bytes";
     filled.resize(count + 1);
-    EXPECT_TRUE(contents(filled).back() == T{});
+    EXPECT_TRUE(elements(filled).back() == T{});
   }
 
   const device_arena gpu;
@@ -109,6 +116,7 @@ TEST_F(Buffer, FillsWithElementsOfAnySize) {
     check_fill(std::array<char, 3>{1, 2, 3}, count);
     check_fill(std::array<short, 3>{1, 2, 1}, count);
     check_fill(std::array{1, 2, 3}, count);
+    check_fill(std::pair{1, 2}, count);
   }
 }
 
@@ -130,7 +138,7 @@ TEST_F(Buffer, CopiesPartsAndRefusesWhatDoesNotFit) {
   EXPECT_THROW(numbers.copy_from(part, 3), std::out_of_range);
   EXPECT_THROW(numbers.copy_to(part, unlimited), std::out_of_range);
   EXPECT_THROW(numbers.copy_from(buffer<int>(s, gpu, 5)), std::out_of_range);
-  EXPECT_EQ(contents(numbers), (std::vector{0, 1, 2, 0}));
+  EXPECT_EQ(elements(numbers), (std::vector{0, 1, 2, 0}));
   numbers.copy_to(part, 2);
   s.synchronize();
   EXPECT_EQ(part, (std::vector{2, 0}));
@@ -152,6 +160,61 @@ TEST_F(Buffer, MayBeEmptyAndShrinks) {
   EXPECT_TRUE(drains(gpu));
 }
 
+TEST_F(Buffer, ReservesWithoutChangingItsElements) {
+  buffer<int> numbers(s, gpu, 3);
+  numbers.fill(5);
+  numbers.reserve(1000);
+  const int* const block = numbers.data();
+  numbers.reserve(1);
+  EXPECT_EQ(numbers.capacity(), 1000U);
+  EXPECT_EQ(elements(numbers), std::vector(3, 5));
+  numbers.resize(1000);
+  EXPECT_EQ(numbers.data(), block);
+}
+
+TEST_F(Buffer, ByDefaultIsEmptyUntilItIsAssigned) {
+  std::vector<buffer<int>> columns(2);
+  buffer<int>& first = columns[0];
+  first.fill(1);
+  first.record_use(other);
+  first.set_stream(s);
+  first.resize(0);
+  EXPECT_TRUE(throws_saying<std::logic_error>([&] { first.resize(1); }, "has no resource"));
+  first = buffer<int>(s, gpu, 1);
+  first.resize(2);
+  first = {};
+  EXPECT_TRUE(drains(gpu));
+}
+
+TEST_F(Buffer, ReleasesItsBlockToTheCaller) {
+  int* block = nullptr;
+  {
+    buffer<int> numbers(s, gpu, 64);
+    block = numbers.release();
+    EXPECT_EQ(numbers.capacity() + numbers.size(), 0U);
+  }
+  EXPECT_EQ(gpu.stats().used_bytes, 256U);
+  gpu.deallocate(s, block);
+  EXPECT_TRUE(drains(gpu));
+}
+
+TEST_F(Buffer, APerThreadStreamStaysThatOfTheThreadThatGaveIt) {
+  std::optional<buffer<char>> first(std::in_place, CU_STREAM_PER_THREAD, gpu, mib);
+  const void* const block = first->data();
+  gate stalled(CU_STREAM_PER_THREAD);
+  first->fill(1);
+  on_other_thread([&] {
+    use_device();
+    first->fill(2);
+    first.reset();
+    EXPECT_TRUE(is_kept(gpu, s, block));
+    stalled.open_after_ms(30);
+    synchronize(CU_STREAM_PER_THREAD);
+  });
+  synchronize(CU_STREAM_LEGACY);
+  EXPECT_TRUE(holds(block, mib, 2));
+}
+
 TEST_F(Buffer, HonoursTheAlignmentOfItsElements) {
   struct alignas(8192) page {};
   const buffer<char> before(s, gpu, 1);
@@ -169,7 +232,7 @@ TEST_F(Buffer, MovesWithItsStreamAndKeepsItsResourceAlive) {
   EXPECT_EQ(gpu.stats().used_bytes, 0U);
   EXPECT_EQ(target.resource().stats().used_bytes, 256U);
   EXPECT_EQ(target.stream(), stream_ref(other));
-  EXPECT_EQ(contents(target), std::vector(10, 3));
+  EXPECT_EQ(elements(target), std::vector(10, 3));
 }
 
 TEST_F(Buffer, WorksOnAThreadWithNoContext) {
@@ -293,7 +356,7 @@ TEST_F(Buffer, AResizeThatCannotCopyChangesNothing) {
   sim::fail_named("cuMemcpyAsync", 1, CUDA_ERROR_UNKNOWN);
   EXPECT_THROW(numbers.resize(1000), error);
   EXPECT_EQ(gpu.stats().used_bytes, 256U);
-  EXPECT_EQ(contents(numbers), std::vector(64, 8));
+  EXPECT_EQ(elements(numbers), std::vector(64, 8));
 }
 
 }  // namespace

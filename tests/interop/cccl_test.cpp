@@ -1,6 +1,10 @@
 // Follows the CCCL that it is built with: see HOLDFAST_CCCL_INCLUDE_DIR.
 #include <holdfast/interop/cccl.hpp>
 
+#include <cuda_fp16.h>
+
+#include <cuda/std/span>
+
 #include <holdfast/interop/cub.hpp>
 
 #include "support/resources.hpp"
@@ -58,6 +62,69 @@ TYPED_TEST(Cccl, AReferenceAllocatesFromTheResourceEagerlyAndInACapture) {
   }
   EXPECT_TRUE(held == wrapped(source));
   EXPECT_TRUE(drains(source));
+}
+
+/// Shows only CCCL's side of a resource.
+template <class R, bool Copyable = true>
+class theirs : cccl_resource<R> {
+  using base = cccl_resource<R>;
+
+ public:
+  explicit theirs(const R& source) : base(source) {}
+  theirs(const theirs&)
+    requires Copyable
+  = default;
+  using base::allocate, base::deallocate;
+#if CCCL_VERSION < 3001000
+  using base::allocate_async, base::deallocate_async;
+#else
+  using base::allocate_sync, base::deallocate_sync;
+#endif
+  bool operator==(const theirs& other) const { return this->upstream() == other.upstream(); }
+  friend void get_property(const theirs&, device_accessible) noexcept {}
+};
+
+using one_of_a_kind = theirs<device_arena, false>;
+static_assert(std::is_constructible_v<buffer<int>, stream&, one_of_a_kind&>);
+static_assert(!std::is_constructible_v<buffer<int>, stream&, one_of_a_kind>);
+static_assert(!std::is_constructible_v<pinned_buffer<int>, stream&, reference>);
+static_assert(!std::is_convertible_v<const buffer<int>&, cuda::std::span<int>>);
+static_assert(!std::is_convertible_v<buffer<int>, cuda::std::span<int>>);
+
+class CcclTypes : public fixture {
+ protected:
+  const device_arena gpu;
+  const stream s;
+};
+
+TEST_F(CcclTypes, ABufferTakesItsResourcesAndStreams) {
+  one_of_a_kind only(gpu);
+  {
+    const buffer<char> copied(cuda::stream_ref(s.get()), theirs(gpu), mib);
+    const buffer<char> erased(s, reference(only), mib);
+    buffer<char> referred(s, only, 1);
+    referred.fill(3);
+    referred.resize(mib);
+    s.synchronize();
+    EXPECT_TRUE(holds(referred.data(), 1, 3));
+    EXPECT_EQ(gpu.stats().used_bytes, 3 * mib);
+    EXPECT_TRUE(referred.resource() == any_device_resource(only));
+    referred.resource().deallocate_sync(referred.resource().allocate_sync(mib), mib);
+  }
+  EXPECT_TRUE(drains(gpu));
+}
+
+TEST_F(CcclTypes, ABufferIsASpanAndHoldsPairsOfHalves) {
+  buffer<__half2> device(s, gpu, 3);
+  pinned_buffer<__half2> host(s, pinned_arena(), 3);
+  device.fill(__floats2half2_rn(1, 2));
+  const cuda::std::span<__half2> to = host;
+  const cuda::std::span<__half2> changeable = device;
+  const cuda::std::span<const __half2> from = std::as_const(device);
+  EXPECT_EQ(changeable.data(), device.data());
+  copy(s, to.data(), from.data(), from.size_bytes());
+  s.synchronize();
+  EXPECT_EQ(__half2float(host[2].y), 2);
 }
 
 using CubScratch = fixture;

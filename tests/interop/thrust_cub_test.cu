@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <cub/device/device_reduce.cuh>
+#include <cuda/std/span>
 #include <functional>
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include <holdfast/interop/cub.hpp>
@@ -19,6 +21,14 @@ namespace {
 
 constexpr int count = 50'000;
 constexpr int total = count / 2 * (count - 1);
+
+static_assert(!std::is_convertible_v<buffer<int>&, std::span<int>>);
+static_assert(!std::is_convertible_v<const buffer<int>&, std::span<const int>>);
+static_assert(std::is_convertible_v<pinned_buffer<int>&, std::span<int>>);
+
+__global__ void count_down(cuda::std::span<int> numbers) {
+  numbers[threadIdx.x] = static_cast<int>(numbers.size() - threadIdx.x);
+}
 
 class Algorithms : public fixture {
  protected:
@@ -64,6 +74,17 @@ TEST_F(Algorithms, ThrustSorts) {
                        [](const std::vector<int>& result) {
                          for (int i = 0; i < count; ++i) ASSERT_EQ(result[i], i);
                        });
+}
+
+TEST_F(Algorithms, ABufferIsASpanAndARange) {
+  const device_arena gpu;
+  buffer<int> numbers(s, gpu, 3);
+  pinned_buffer<int> seen(s, pinned_arena(), 3);
+  count_down<<<1, 3, 0, s.get()>>>(numbers);
+  thrust::sort(thrust_policy(s, gpu), numbers.begin(), numbers.end());
+  seen.copy_from(numbers);
+  s.synchronize();
+  EXPECT_EQ(std::vector(seen.begin(), seen.end()), (std::vector{1, 2, 3}));
 }
 
 TEST_F(Algorithms, ThrustScans) {

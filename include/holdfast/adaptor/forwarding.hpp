@@ -55,6 +55,24 @@ class forwarding {
     upstream_.record_use(stream, block, bytes);
   }
 
+  [[nodiscard]] void* allocate_growable(stream_ref stream, std::size_t max_bytes) const
+    requires grows_in_place<R>
+  {
+    return upstream_.allocate_growable(stream, max_bytes);
+  }
+
+  std::size_t resize_growable(stream_ref stream, void* block, std::size_t bytes) const
+    requires grows_in_place<R>
+  {
+    return upstream_.resize_growable(stream, block, bytes);
+  }
+
+  void deallocate_growable(stream_ref stream, void* block) const noexcept
+    requires grows_in_place<R>
+  {
+    upstream_.deallocate_growable(stream, block);
+  }
+
  protected:
   // Note [Copying an adaptor]
   // With a plain `const R&`, a copy would ask whether the adaptor converts to `R`. For an
@@ -80,6 +98,11 @@ class intercepting : public forwarding<R> {
       stream_ref stream, std::size_t bytes, std::size_t alignment = default_alignment,
       std::source_location caller = std::source_location::current()) const {
     return self().take({&stream, bytes, alignment, caller});
+  }
+  [[nodiscard]] void* allocate(
+      cccl_stream auto stream, std::size_t bytes, std::size_t alignment,
+      std::source_location caller = std::source_location::current()) const {
+    return for_cccl([&] { return allocate(stream_ref(stream), bytes, alignment, caller); });
   }
   [[nodiscard]] void* allocate_sync(
       std::size_t bytes, std::size_t alignment = default_alignment,

@@ -9,9 +9,10 @@
 #include <string>
 #include <type_traits>
 #include <typeinfo>
+#include <utility>
 
 #include <holdfast/core/resource.hpp>
-#include <holdfast/driver/error.hpp>
+#include <holdfast/driver/api.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE {
 
@@ -22,6 +23,18 @@ template <class R, memory_kind Kind>
 concept resource_for = (R::kind == Kind || Kind == memory_kind::device) && resource<R>;
 
 namespace detail {
+
+/// An interop header makes `type` a resource that wraps an argument of another library's type `R`.
+template <class R, memory_kind Kind>
+struct foreign {};
+
+template <class R, memory_kind Kind>
+concept foreign_resource = !requires { std::remove_reference_t<R>::kind; } &&
+                           requires { typename foreign<R, Kind>::type; };
+
+/// What a container takes as its resource.
+template <class R, memory_kind Kind>
+concept erasable = resource_for<std::remove_cvref_t<R>, Kind> || foreign_resource<R, Kind>;
 
 // Room for a handle under one adaptor. A larger resource is shared on the heap.
 struct alignas(void*) resource_slot {
@@ -46,6 +59,9 @@ struct resource_operations {
   statistics (*stats)(slot&);
   int (*device)(slot&);
   bool (*alive)(slot&) noexcept;
+  void* (*allocate_growable)(slot&, stream_ref, std::size_t);
+  std::size_t (*resize_growable)(slot&, stream_ref, void*, std::size_t);
+  void (*deallocate_growable)(slot&, stream_ref, void*);
 
   // Each shared object may have its own copy of a table.
   bool same_type(const resource_operations& other) const noexcept {
@@ -113,6 +129,21 @@ struct erased {
   }
   static statistics stats(slot& at) { HOLDFAST_IF_PRESENT(statistics, stats, ) }
   static int device(slot& at) { HOLDFAST_IF_PRESENT(int, device, ) }
+  static void* allocate_growable(slot& at, [[maybe_unused]] stream_ref stream,
+                                 [[maybe_unused]] std::size_t max_bytes) {
+    if constexpr (grows_in_place<R>) return get(at).allocate_growable(stream, max_bytes);
+    throw error(CUDA_ERROR_NOT_SUPPORTED,
+                "this resource cannot map pages; a growable buffer needs a mapped device_arena");
+  }
+  static std::size_t resize_growable(slot& at, [[maybe_unused]] stream_ref stream,
+                                     [[maybe_unused]] void* block,
+                                     [[maybe_unused]] std::size_t bytes) {
+    HOLDFAST_IF_PRESENT(std::size_t, resize_growable, stream, block, bytes)
+  }
+  static void deallocate_growable(slot& at, [[maybe_unused]] stream_ref stream,
+                                  [[maybe_unused]] void* block) {
+    HOLDFAST_IF_PRESENT(void, deallocate_growable, stream, block)
+  }
 #undef HOLDFAST_IF_PRESENT
 
   static bool alive(slot& at) noexcept {
@@ -138,11 +169,25 @@ struct erased {
   static void destroy(slot& at) noexcept { held(at).~stored(); }
   static bool equal(slot& a, slot& b) { return get(a) == get(b); }
 
-  static constexpr resource_operations operations{
-      allocate,       deallocate,      allocate_sync, deallocate_sync, copy,
-      destroy,        equal,           type,          record_use,      attach<stream_ref>,
-      attach<graph&>, attach<CUgraph>, trim,          stats,           device,
-      alive};
+  static constexpr resource_operations operations{allocate,
+                                                  deallocate,
+                                                  allocate_sync,
+                                                  deallocate_sync,
+                                                  copy,
+                                                  destroy,
+                                                  equal,
+                                                  type,
+                                                  record_use,
+                                                  attach<stream_ref>,
+                                                  attach<graph&>,
+                                                  attach<CUgraph>,
+                                                  trim,
+                                                  stats,
+                                                  device,
+                                                  alive,
+                                                  allocate_growable,
+                                                  resize_growable,
+                                                  deallocate_growable};
 };
 
 }  // namespace detail
@@ -161,6 +206,11 @@ class any_resource {
       : operations_(&detail::erased<R>::operations) {
     detail::erased<R>::create(slot_, held);
   }
+
+  /// A resource of CCCL or RMM; see interop/cccl.hpp.
+  template <detail::foreign_resource<Kind> R>
+  explicit any_resource(R&& held)
+      : any_resource(typename detail::foreign<R, Kind>::type(std::forward<R>(held))) {}
 
   template <memory_kind Other>
     requires(Kind == memory_kind::device && Other != Kind)
@@ -187,9 +237,20 @@ class any_resource {
     return operations_->same_type(*other.operations_) && operations_->equal(slot_, other.slot_);
   }
 
+  /// The resource that it holds, if that is an `R`, or else null.
+  template <class R>
+  const R* target() const noexcept {
+    using erased = detail::erased<R>;
+    return operations_->same_type(erased::operations) ? &erased::get(slot_) : nullptr;
+  }
+
   [[nodiscard]] void* allocate(stream_ref stream, std::size_t bytes,
                                std::size_t alignment = default_alignment) const {
     return operations_->allocate(slot_, stream, bytes, alignment);
+  }
+  [[nodiscard]] void* allocate(detail::cccl_stream auto stream, std::size_t bytes,
+                               std::size_t alignment) const {
+    return detail::for_cccl([&] { return allocate(stream_ref(stream), bytes, alignment); });
   }
   void deallocate(stream_ref stream, void* block, std::size_t bytes,
                   std::size_t alignment = default_alignment) const noexcept {
@@ -219,6 +280,15 @@ class any_resource {
   void trim(std::size_t keep = 0) const { operations_->trim(slot_, keep); }
   statistics stats() const { return operations_->stats(slot_); }
   int device() const { return operations_->device(slot_); }
+  [[nodiscard]] void* allocate_growable(stream_ref stream, std::size_t max_bytes) const {
+    return operations_->allocate_growable(slot_, stream, max_bytes);
+  }
+  std::size_t resize_growable(stream_ref stream, void* block, std::size_t bytes) const {
+    return operations_->resize_growable(slot_, stream, block, bytes);
+  }
+  void deallocate_growable(stream_ref stream, void* block) const noexcept {
+    driver::guarded([&] { operations_->deallocate_growable(slot_, stream, block); });
+  }
   /// True if the resource that it holds cannot tell.
   bool alive() const noexcept { return operations_->alive(slot_); }
 

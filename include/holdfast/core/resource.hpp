@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <cstddef>
+#include <type_traits>
 
 #include <holdfast/core/out_of_memory.hpp>
 #include <holdfast/core/stream_ref.hpp>
@@ -34,5 +35,32 @@ concept resource = requires { R::kind; } && std::copyable<R> && std::equality_co
 
 template <class R>
 concept host_accessible_resource = resource<R> && (R::kind != memory_kind::device);
+
+namespace detail {
+
+template <class R>
+concept grows_in_place =
+    requires(R& r, stream_ref stream) { r.allocate_growable(stream, std::size_t{}); };
+
+/// Note [Calls from CCCL]
+/// RMM's adaptors catch only RMM's exceptions, and no class can be both those and `out_of_memory`:
+/// `std::bad_alloc` would be an ambiguous base. RMM calls a resource through CCCL, with a
+/// `cuda::stream_ref` and an alignment. So each resource has an overload for that, in `for_cccl`.
+template <class Stream>
+concept cccl_stream = std::is_trivially_copyable_v<Stream> && has_stream<Stream> &&
+                      requires(Stream stream) { stream.priority(); };
+
+/// Set by interop/rmm.hpp, in whichever file of the program includes it.
+[[gnu::visibility("default")]] inline void (*throw_for_rmm)(const out_of_memory&) = nullptr;
+
+template <class Allocate>
+void* for_cccl(const Allocate& allocate) try {
+  return allocate();
+} catch (const out_of_memory& failure) {
+  if (throw_for_rmm != nullptr) throw_for_rmm(failure);
+  throw;
+}
+
+}  // namespace detail
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE

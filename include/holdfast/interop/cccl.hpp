@@ -1,5 +1,6 @@
-// holdfast's resources as cuda::mr resources. From CCCL 3.1 they are such as they stand, once this
-// header has given them their properties. `cccl_resource` serves every version.
+// holdfast's resources as cuda::mr resources, and the reverse. From CCCL 3.1 holdfast's are such as
+// they stand, once this header has given them their properties. `cccl_resource` serves every
+// version.
 #pragma once
 
 #include <cuda/version>
@@ -15,9 +16,13 @@
 
 #include <cstddef>
 #include <cuda/memory_resource>
+#include <functional>
 #include <type_traits>
 
 #include <holdfast/adaptor/forwarding.hpp>
+#include <holdfast/container/any_resource.hpp>
+#include <holdfast/driver/capture.hpp>
+#include <holdfast/driver/device.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE {
 
@@ -46,7 +51,7 @@ class cccl_resource : public detail::forwarding<R> {
 
   [[nodiscard]] void* allocate(stream_ref stream, std::size_t bytes,
                                std::size_t alignment = default_alignment) const {
-    return this->upstream().allocate(stream, bytes, alignment);
+    return detail::for_cccl([&] { return this->upstream().allocate(stream, bytes, alignment); });
   }
   void deallocate(stream_ref stream, void* block, std::size_t bytes,
                   std::size_t alignment = default_alignment) const noexcept {
@@ -54,7 +59,7 @@ class cccl_resource : public detail::forwarding<R> {
   }
   [[nodiscard]] void* allocate_sync(std::size_t bytes,
                                     std::size_t alignment = default_alignment) const {
-    return this->upstream().allocate_sync(bytes, alignment);
+    return detail::for_cccl([&] { return this->upstream().allocate_sync(bytes, alignment); });
   }
   void deallocate_sync(void* block, std::size_t bytes,
                        std::size_t alignment = default_alignment) const noexcept {
@@ -90,5 +95,91 @@ class cccl_resource : public detail::forwarding<R> {
 
 template <resource R>
 cccl_resource(R) -> cccl_resource<R>;
+
+namespace detail {
+
+// CCCL 3.1 renamed the concept and its members.
+#if CCCL_VERSION < 3001000
+template <class R, class Property>
+concept cccl_resource_with = cuda::mr::async_resource_with<R, Property>;
+#define HOLDFAST_ORDERED(member, stream, ...) member##_async(__VA_ARGS__, stream)
+#define HOLDFAST_SYNC(member) member
+#else
+template <class R, class Property>
+concept cccl_resource_with = cuda::mr::resource_with<R, Property>;
+#define HOLDFAST_ORDERED(member, stream, ...) member(stream, __VA_ARGS__)
+#define HOLDFAST_SYNC(member) member##_sync
+#endif
+
+/// A resource of CCCL or RMM as one of holdfast's. It is copied if it can be, or else referred to.
+/// RMM's must be called on one device, which is taken to be the one that is current at the start.
+template <class R, memory_kind Kind>
+class from_cccl {
+ public:
+  static constexpr memory_kind kind = Kind;
+
+  explicit from_cccl(std::conditional_t<std::is_copy_constructible_v<R>, const R&, R&> source)
+      : held_(source) {}
+
+  void* allocate(stream_ref stream, std::size_t bytes, std::size_t alignment) {
+    return at_home([&] {
+      const cuda::stream_ref theirs(stream.get());
+      void* const block = get().HOLDFAST_ORDERED(allocate, theirs, bytes, alignment);
+      // The CPU may use a block at once, but the stream may still have work on this one.
+      if (Kind != memory_kind::device && driver::is_eager(driver::api(), stream.get())) {
+        const relaxed_capture_scope relaxed;
+        driver::api().stream_synchronize.or_report(stream.get());
+      }
+      return block;
+    });
+  }
+  void deallocate(stream_ref stream, void* block, std::size_t bytes,
+                  std::size_t alignment) noexcept {
+    const cuda::stream_ref theirs(stream.get());
+    driver::guarded([&] {
+      at_home([&] { get().HOLDFAST_ORDERED(deallocate, theirs, block, bytes, alignment); });
+    });
+  }
+  void* allocate_sync(std::size_t bytes, std::size_t alignment) {
+    return at_home([&] { return get().HOLDFAST_SYNC(allocate)(bytes, alignment); });
+  }
+  void deallocate_sync(void* block, std::size_t bytes, std::size_t alignment) noexcept {
+    driver::guarded(
+        [&] { at_home([&] { get().HOLDFAST_SYNC(deallocate)(block, bytes, alignment); }); });
+  }
+
+  int device() const noexcept { return device_; }
+  bool operator==(const from_cccl& other) const { return get() == other.get(); }
+
+ private:
+  R& get() const noexcept { return held_; }
+
+  template <class Step>
+  auto at_home(const Step& step) const {
+    if (current_device() == device_) return step();
+    const driver::device home(device_);
+    const auto active = home.activate();
+    return step();
+  }
+
+  mutable std::conditional_t<std::is_copy_constructible_v<R>, R, std::reference_wrapper<R>> held_;
+  int device_ = current_device();
+};
+#undef HOLDFAST_ORDERED
+#undef HOLDFAST_SYNC
+
+template <class Argument, memory_kind Kind, class R = std::remove_cvref_t<Argument>>
+concept cccl_argument =
+    cccl_resource_with<R, cuda::mr::device_accessible> &&
+    (Kind == memory_kind::device || cccl_resource_with<R, cuda::mr::host_accessible>) &&
+    (std::is_copy_constructible_v<R> || std::same_as<Argument, R&>);
+
+template <class Argument, memory_kind Kind>
+  requires cccl_argument<Argument, Kind>
+struct foreign<Argument, Kind> {
+  using type = from_cccl<std::remove_cvref_t<Argument>, Kind>;
+};
+
+}  // namespace detail
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -16,9 +16,8 @@ namespace holdfast::inline HOLDFAST_RELEASE {
 
 /// Runs an algorithm of the two-call form, `algorithm(void* scratch, std::size_t& bytes)`, which
 /// must queue its work on `stream`. Returns CUB's status; a failed allocation throws.
-template <resource R, class Algorithm>
-[[nodiscard]] cudaError_t with_cub_scratch(stream_ref stream, const R& source,
-                                           Algorithm&& algorithm) {
+template <detail::erasable<memory_kind::device> R, class Algorithm>
+[[nodiscard]] cudaError_t with_cub_scratch(stream_ref stream, R&& source, Algorithm&& algorithm) {
   std::size_t bytes = 0;
   if (const cudaError_t status = algorithm(static_cast<void*>(nullptr), bytes)) return status;
   // A null pointer would ask for the size again.

@@ -33,7 +33,7 @@ class pmr_resource final : public std::pmr::memory_resource {
   /// Safe for work that is ordered before the free on `stream`, and adds no wait. What is allocated
   /// or freed while the stream captures stays with the graph. The stream must outlive the blocks.
   template <host_accessible_resource R>
-  pmr_resource(stream_ref stream, const R& source)
+  pmr_resource(detail::lasting_stream stream, const R& source)
       : source_(source), stream_(std::in_place, stream, source_) {}
 
   /// Returns the blocks that are held back. If there are any, it waits for the device.
@@ -75,7 +75,7 @@ class host_allocator {
       : shared_(std::make_shared<pmr_resource>(source, options)) {}
 
   template <host_accessible_resource R>
-  host_allocator(stream_ref stream, const R& source)
+  host_allocator(detail::lasting_stream stream, const R& source)
       : shared_(std::make_shared<pmr_resource>(stream, source)) {}
 
   // A move copies: a container may go on using an allocator that it has moved from.

@@ -1,12 +1,24 @@
-// With this header, a holdfast resource goes wherever RMM takes a resource.
+// With this header, a holdfast resource goes wherever RMM takes a resource, and the reverse.
 #pragma once
 
+#include <exception>
+#include <rmm/error.hpp>
 #include <rmm/mr/per_device_resource.hpp>
 #include <utility>
 
 #include <holdfast/interop/cccl.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE {
+namespace detail {
+
+// See Note [Calls from CCCL]. It runs before the program's own globals, which may allocate.
+[[gnu::constructor(101)]] inline void translate_for_rmm() {
+  throw_for_rmm = [](const out_of_memory& failure) {
+    std::throw_with_nested(rmm::out_of_memory(failure.what()));
+  };
+}
+
+}  // namespace detail
 
 /// While it lives, `source` is RMM's current resource for the device of `source`. RMM's containers
 /// keep their resource alive, so they may outlive the scope.

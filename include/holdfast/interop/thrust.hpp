@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <type_traits>
+#include <utility>
 
 #include <holdfast/container/any_resource.hpp>
 #include <holdfast/container/array_bytes.hpp>
@@ -59,9 +60,9 @@ class thrust_allocator {
     using other = thrust_allocator<U>;
   };
 
-  template <resource R>
-  thrust_allocator(stream_ref stream, const R& source)
-      : resource_(source), stream_(stream, resource_) {}
+  template <detail::erasable<memory_kind::device> R>
+  thrust_allocator(detail::lasting_stream stream, R&& source)
+      : resource_(std::forward<R>(source)), stream_(stream, resource_) {}
 
   template <class U>
   thrust_allocator(const thrust_allocator<U>& other)
