@@ -21,6 +21,9 @@ target_include_directories(holdfast INTERFACE
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(holdfast INTERFACE holdfast::cuda_headers)
 
+include(cmake/holdfast-compiled.cmake)
+holdfast_add_compiled(${PROJECT_SOURCE_DIR}/src/compiled)
+
 include(cmake/development.cmake)
 
 if(HOLDFAST_BUILD_TESTS OR HOLDFAST_BUILD_EXAMPLES)

@@ -6,7 +6,7 @@ find_program(HOLDFAST_COMPUTE_SANITIZER compute-sanitizer HINTS ${HOLDFAST_CUDA_
 
 add_library(holdfast_test_support STATIC support/support.cpp support/kernels.cpp)
 target_include_directories(holdfast_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(holdfast_test_support PUBLIC holdfast::holdfast GTest::gtest_main)
+target_link_libraries(holdfast_test_support PUBLIC holdfast::compiled GTest::gtest_main)
 holdfast_warnings(holdfast_test_support)
 
 # holdfast_test(<name> [SIM_ONLY] <sources>...) builds holdfast_<name>_test. Each case

@@ -26,7 +26,9 @@ struct traced : tracing<R> {
 template <memory_kind Kind>
 struct opened_arena : basic_arena<Kind> {
   explicit opened_arena(const basic_arena<Kind>& arena) : basic_arena<Kind>(arena) {}
-  using basic_arena<Kind>::state;
+  detail::arena_state& state() const noexcept {
+    return static_cast<detail::arena_state&>(basic_arena<Kind>::state());
+  }
 };
 
 /// Blocks go through `Front`, which is `R` or `traced<R>`.

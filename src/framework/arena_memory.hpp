@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <vector>
 
-#include <holdfast/arena/arena_state.hpp>
+#include <holdfast/arena/make_arena.hpp>
 
 #include "c_api/resource.hpp"
 #include "memory.hpp"

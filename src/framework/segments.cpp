@@ -5,7 +5,7 @@
 #include <cstddef>
 
 #include <holdfast/adaptor/trace_file.hpp>
-#include <holdfast/arena/arena_state.hpp>
+#include <holdfast/arena/make_arena.hpp>
 
 #include "c_api/defaults.hpp"
 #include "c_api/status.hpp"

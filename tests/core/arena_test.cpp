@@ -100,7 +100,7 @@ TEST_F(DeviceArena, AStreamReusesItsOwnFreesWithoutWaitingOrFencing) {
     warm_up(arena, s, bytes);
     const std::uint64_t calls = sim::calls();
     warm_up(arena, s, bytes);
-    EXPECT_EQ(sim::calls() - calls, sim::active() ? 400U : 0U);
+    EXPECT_EQ(sim::calls() - calls, sim::active() ? 200U : 0U);
   }
   EXPECT_EQ(arena.stats().peak_reserved_bytes, 66 * mib);
 }

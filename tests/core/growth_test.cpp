@@ -5,6 +5,8 @@
 #include <filesystem>
 #include <fstream>
 
+#include <holdfast/platform/host_memory.hpp>
+
 #include "core/helpers.hpp"
 
 namespace holdfast::test {

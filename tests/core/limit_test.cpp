@@ -73,7 +73,7 @@ TEST_F(WideBlocks, StayAlignedAmongOthersAndOnTheHotPath) {
   pairs();
   const std::uint64_t calls = sim::calls();
   pairs();
-  EXPECT_EQ(sim::calls() - calls, sim::active() ? 400U : 0U);
+  EXPECT_EQ(sim::calls() - calls, sim::active() ? 200U : 0U);
   for (void* block : live) arena.deallocate(s, block);
   EXPECT_TRUE(drains(arena));
 }

@@ -3,6 +3,8 @@
 #include <array>
 #include <random>
 
+#include <holdfast/placement/free_space.hpp>
+
 #include "support/resources.hpp"
 
 namespace holdfast::test {

@@ -3,6 +3,8 @@
 #include <iterator>
 #include <optional>
 
+#include <holdfast/placement/free_space.hpp>
+
 #include "core/helpers.hpp"
 
 namespace holdfast::test {

@@ -120,6 +120,11 @@ void count_streams_and_events(live_objects& live) {
 
 extern "C" {
 
+// Work runs in a seeded order, whatever its priority.
+CUresult cuStreamCreateWithPriority(CUstream* out, unsigned flags, int) {
+  return cuStreamCreate(out, flags);
+}
+
 CUresult cuStreamCreate(CUstream* out, unsigned flags) {
   return call(__func__, [&] {
     require(out != nullptr && flags <= CU_STREAM_NON_BLOCKING);

@@ -4,21 +4,25 @@
 #include <memory>
 #include <vector>
 
-#include <holdfast/arena/arena_state.hpp>
+#include <holdfast/arena/arena_front.hpp>
+#include <holdfast/core/stream.hpp>
 #include <holdfast/resource/resource_handle.hpp>
+
+#ifndef HOLDFAST_COMPILED
+#include <holdfast/arena/make_arena.hpp>
+#endif
 
 namespace holdfast::inline HOLDFAST_RELEASE {
 
 template <memory_kind Kind>
-class basic_arena : public detail::resource_handle<detail::arena_state, Kind> {
+class basic_arena : public detail::resource_handle<detail::arena_front, Kind> {
  public:
   basic_arena() : basic_arena(arena_options{}) {}
   explicit basic_arena(const arena_options& options)
-      : detail::resource_handle<detail::arena_state, Kind>(
-            std::make_shared<detail::arena_state>(Kind, options)) {}
+      : detail::resource_handle<detail::arena_front, Kind>(detail::make_arena(Kind, options)) {}
 
-  using detail::resource_handle<detail::arena_state, Kind>::deallocate;
-  using detail::resource_handle<detail::arena_state, Kind>::deallocate_sync;
+  using detail::resource_handle<detail::arena_front, Kind>::deallocate;
+  using detail::resource_handle<detail::arena_front, Kind>::deallocate_sync;
 
   /// An arena knows each live block's size, so a free may leave it out.
   void deallocate(stream_ref stream, void* block) const noexcept {
@@ -33,19 +37,50 @@ class basic_arena : public detail::resource_handle<detail::arena_state, Kind> {
   [[nodiscard]] void* allocate_bound(stream_ref stream, std::size_t bytes) const
     requires(Kind == memory_kind::device)
   {
-    void* const block = this->state().bound().reuse(stream, bytes, detail::no_pool);
-    return block != nullptr ? block : this->state().allocate_bound(stream, bytes, detail::no_pool);
+    return this->state().allocate_bound(stream, bytes);
   }
 
   /// Touches no stream, so the block's own may be gone.
   void deallocate_bound(void* block) const noexcept
     requires(Kind == memory_kind::device)
   {
-    detail::bound_block freed;
-    if (this->state().bound().deallocate(block, freed) == detail::bound_free::unknown) {
-      this->state().live().report_no_block(reinterpret_cast<detail::address>(block));
-    }
+    this->state().deallocate_bound(block);
   }
+
+  /// Reserves addresses, and no memory, for a block that can grow in place. `growable_buffer` is
+  /// the usual way to use these three. They need mapped pages.
+  [[nodiscard]] void* allocate_growable(stream_ref stream, std::size_t max_bytes) const
+    requires(Kind == memory_kind::device)
+  {
+    return this->state().allocate_growable(stream, max_bytes);
+  }
+  /// Maps pages at once, or gives them up in stream order. Returns how many bytes can now be used.
+  /// If it throws, the block is as it was.
+  std::size_t resize_growable(stream_ref stream, void* block, std::size_t bytes) const
+    requires(Kind == memory_kind::device)
+  {
+    return this->state().resize_growable(stream, block, bytes);
+  }
+  void deallocate_growable(stream_ref stream, void* block) const noexcept
+    requires(Kind == memory_kind::device)
+  {
+    this->state().deallocate_growable(stream, block);
+  }
+
+  /// Waits for the device, and gives the driver every page. Until `resume`, no work may use the
+  /// arena's blocks and no allocation succeeds. If it throws, no data is lost.
+  void pause(contents what = contents::keep) const
+    requires(Kind == memory_kind::device)
+  {
+    this->state().pause(what);
+  }
+  /// Puts pages behind the same addresses again. If it throws, the arena is still paused.
+  void resume(host_copy copy = host_copy::release) const
+    requires(Kind == memory_kind::device)
+  {
+    this->state().resume(copy);
+  }
+  bool paused() const noexcept { return this->state().paused(); }
 
   /// Bounds the reserved bytes from now on. If they are above it, it gives back what it can, and
   /// may wait for the device to do so. Live blocks stay.

@@ -1,4 +1,4 @@
-// The three arenas' implementation. `allocate` and `deallocate`, at the top, are the hot path.
+// The three arenas' implementation, behind the hot path of arena_front.hpp.
 #pragma once
 
 #include <algorithm>
@@ -8,59 +8,22 @@
 #include <mutex>
 #include <vector>
 
+#include <holdfast/arena/arena_front.hpp>
 #include <holdfast/arena/bound/bound_blocks.hpp>
+#include <holdfast/arena/growable_blocks.hpp>
 #include <holdfast/arena/idle_watch.hpp>
 #include <holdfast/arena/miss_path.hpp>
+#include <holdfast/arena/misuse.hpp>
 #include <holdfast/arena/survey.hpp>
 #include <holdfast/pages/choose_backing.hpp>
+#include <holdfast/pages/pausing.hpp>
 #include <holdfast/resource/resource_state.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
-class arena_state final : public resource_state {
+class arena_state final : public resource_state, public arena_front {
  public:
-  void* allocate(stream_ref stream, std::size_t bytes, std::size_t alignment) {
-    if (!is_plain(bytes, alignment)) return allocate_generally(stream, bytes, alignment);
-    const bool wide = alignment == placement::wide_unit;
-    const std::size_t size = size_class::round(bytes, wide);
-    const std::size_t step = wide ? placement::wide_unit : placement::unit;
-    address block = nowhere;
-    driver::stream_id id;
-    if (!driver::is_eager(cuda_, stream.get(), id)) [[unlikely]] {
-      block = reuse_in_capture(stream, {size, step});
-    } else if (pending_.awaited.awaits(stream)) [[unlikely]] {
-      return allocate_generally(stream, bytes, alignment);
-    } else if (const locked_lane own = lanes_.find(id)) [[likely]] {
-      block = own->cache.take(size, step);
-      if (block == nowhere) block = misses_.refill(*own, stream, {size, step});
-      if (block != nowhere) {
-        own->unreported.allocated(size);
-        if (live_.try_open({block, size}, bytes, wide)) return pointer_to(block);
-      }
-    }
-    return block != nowhere ? hand_out(stream, {block, size}, bytes, alignment)
-                            : allocate_generally(stream, bytes, alignment);
-  }
-
-  /// `bytes` may be `unknown_size`.
-  void deallocate(stream_ref stream, void* pointer, std::size_t bytes) noexcept {
-    const block_record record = live_.close(address_of(pointer), bytes);
-    if (!record) return;
-    const range block{address_of(pointer), live_.size_of(record)};
-    driver::stream_id id;
-    if (record.is(block_record::listed) || watcher_ != nullptr) [[unlikely]] {
-      if (watcher_ == nullptr && free_in_capture(stream, block)) return;
-    } else if (driver::is_eager(cuda_, stream.get(), id) && !pending_.awaited.awaits(stream))
-        [[likely]] {
-      if (const locked_lane own = lanes_.find(id)) [[likely]] {
-        if (own->cache.put(block)) return own->unreported.freed(block.size);
-        if (try_overflow(*own, stream, block)) return;
-      }
-    }
-    free_generally(stream, block);
-  }
-
-  void* allocate_sync(std::size_t bytes, std::size_t alignment) {
+  void* allocate_sync(std::size_t bytes, std::size_t alignment) override {
     if (is_plain(bytes, alignment) && device_.primary().alive()) {
       const placement::request wanted{block_size(bytes, alignment),
                                       std::max(alignment, placement::unit)};
@@ -72,28 +35,56 @@ class arena_state final : public resource_state {
     return allocate_generally({}, bytes, alignment);
   }
 
-  void deallocate_sync(void* pointer, std::size_t bytes) noexcept {
-    const block_record record = live_.close(address_of(pointer), bytes);
-    if (record) free_generally({}, {address_of(pointer), live_.size_of(record)});
+  void deallocate_sync(void* pointer, std::size_t bytes) noexcept override {
+    const address begin = address_of(pointer);
+    const block_record record = end_block(live_.find(begin), begin, bytes);
+    if (record) free_generally({}, {begin, live_.size_of(record)});
+  }
+
+  void* allocate_bound(stream_ref stream, std::size_t bytes) override {
+    void* const block = bound_.reuse(stream, bytes, no_pool);
+    return block != nullptr ? block : allocate_bound(stream, bytes, no_pool);
+  }
+
+  void deallocate_bound(void* block) noexcept override {
+    bound_block freed;
+    if (bound_.deallocate(block, freed) == bound_free::unknown)
+      report_misuse(address_of(block), 0, {});
   }
 
   /// For what `bound().reuse` could not serve.
   [[gnu::noinline]] void* allocate_bound(stream_ref stream, std::size_t bytes, pool_id pool) {
     if (!accept(stream, bytes, placement::wide_unit)) return nullptr;
+    refuse_if_paused();
     const auto active = driver::scope::current_or(device_.primary().get());
     graphs_.collect();  // a graph that has ended may have left a lane
     bound_blocks::request asked = bound_.prepare(stream, bytes, pool);
-    const auto attempt = [&](effort how) { return bound_.find_room(asked, how); };
+    const auto attempt = [&](effort how) {
+      collect_surplus(how);
+      return bound_.find_room(asked, how);
+    };
     const bool is_for_graph = asked.own->pool != no_pool;
     return bound_.hand_out(asked, obtain(stream, asked.wanted.size, is_for_graph, attempt), bytes);
   }
 
-  void record_use(stream_ref stream, const void* pointer, std::size_t bytes) {
-    if (pointer == nullptr || !live_.require(address_of(pointer), bytes).is(block_record::bound)) {
-      return resource_state::record_use(stream, pointer, bytes);
-    }
+  // In arena_growth.hpp and arena_pause.hpp, as are the private ones without a body.
+  inline void* allocate_growable(stream_ref stream, std::size_t max_bytes) override;
+  inline std::size_t resize_growable(stream_ref stream, void* block, std::size_t bytes) override;
+  inline void deallocate_growable(stream_ref stream, void* block) noexcept override;
+  inline void pause(contents what) override;
+  inline void resume(host_copy copy) override;
+  bool paused() const noexcept override { return is_paused_; }
+
+  inline void trim(std::size_t keep) override;
+
+  void record_use(stream_ref stream, const void* pointer, std::size_t bytes) override {
+    if (pointer == nullptr) return;
     const auto active = driver::scope::current_or(device_.primary().get());
-    bound_.record_use(stream, address_of(pointer));
+    const address begin = address_of(pointer);
+    if (growable_.contains(begin)) return outlast_stream(stream, begin);
+    if (misuse_.require(begin, bytes).is(block_record::bound))
+      return bound_.record_use(stream, begin);
+    resource_state::record_use(stream, pointer, bytes);
   }
 
   using backing_maker = std::unique_ptr<backing>(memory_kind, const driver::device&, region_map&,
@@ -102,14 +93,16 @@ class arena_state final : public resource_state {
   arena_state(memory_kind kind, const arena_options& options,
               const std::function<backing_maker>& make_backing = choose_backing)
       : resource_state(kind, options, block_watcher(), options.budget),
-        plain_sizes_(watcher_ == nullptr ? capacity_ : 0),
+        arena_front(blocks_, pending_.awaited.hints(), kind == memory_kind::device,
+                    watcher_ != nullptr),
         usage_(pending_),
         backing_(make_backing(kind, device_, heap_.regions, std::min(options.limit, capacity_),
                               watcher_, options)),
-        lanes_(heap_, pending_, usage_, device_.primary(), kind == memory_kind::device,
+        lanes_(lane_table_, heap_, pending_, usage_, device_.primary(), kind == memory_kind::device,
                backing_->limit()),
         supply_(device_, heap_, lanes_, *backing_, options.initial_size) {
     backing_->join(options.budget);
+    set_paused(false);
     if (options.initial_size == 0) return;
     scope_guard undo([&] { tear_down(); });
     const std::size_t bytes = std::min(options.initial_size, backing_->usable_limit());
@@ -119,6 +112,11 @@ class arena_state final : public resource_state {
   }
 
   ~arena_state() override { tear_down(); }
+
+  bool close() noexcept {
+    pausing_.drop_host_copy();  // nobody can resume it now, and an orphan may not wait
+    return resource_state::close();
+  }
 
   bound_blocks& bound() noexcept { return bound_; }
   const live_blocks& live() const noexcept { return live_; }
@@ -144,7 +142,7 @@ class arena_state final : public resource_state {
     backing_->refund(bytes);
   }
 
-  void set_limit(std::size_t bytes) {
+  void set_limit(std::size_t bytes) override {
     const auto active = device_.activate();
     const std::size_t most = std::min(bytes, capacity_);
     {
@@ -159,6 +157,7 @@ class arena_state final : public resource_state {
     if (excess() != 0) supply_.shrink(excess(), 0, device_wait::allowed);
     if (excess() == 0) return;
     recover_all(device_wait::allowed);
+    collect_surplus(effort::waiting);
     supply_.shrink(excess(), 0, device_wait::allowed);
   }
 
@@ -169,7 +168,7 @@ class arena_state final : public resource_state {
   }
 
   /// Fences all that the stream has freed.
-  void flush(stream_ref stream) {
+  void flush(stream_ref stream) override {
     const auto active = driver::scope::current_or(device_.primary().get());
     if (driver::capture_of(stream.get()).state != eager) return;
     pending_.fence_earlier_work(stream);
@@ -189,21 +188,28 @@ class arena_state final : public resource_state {
     bound_.add_to(now);
     now.pending_bytes += pending_.bytes();
     now.used_bytes = usage_.used();
+    growable_.visit([&](range pages, range_state state) {
+      if (state == range_state::held_by_graph) now.graph_bytes += pages.size;
+      if (state != range_state::pending) return;
+      now.pending_bytes += pages.size;
+      now.used_bytes -= std::min(now.used_bytes, pages.size);
+    });
     now.peak_used_bytes = std::max(usage_.peak(), now.used_bytes);
     now.reserved_bytes = backing_->reserved();
     now.peak_reserved_bytes = std::max(backing_->peak_reserved(), now.reserved_bytes);
     return now;
   }
 
-  std::vector<snapshot_entry> snapshot() {
+  std::vector<snapshot_entry> snapshot() override {
     driver::refuse_if_forked();
     graphs_.collect();
     return survey_unused().picture();
   }
 
-  void validate() {
+  void validate() override {
     driver::refuse_if_forked();
-    const statistics figures = stats();
+    statistics figures = stats();
+    figures.reserved_bytes += paused_bytes();
     survey all = survey_unused();
     blocks_.for_each_live([&](address begin, block_record record, const block_table::slot&) {
       all.add({begin, live_.size_of(record)}, range_state::in_use);
@@ -220,23 +226,72 @@ class arena_state final : public resource_state {
     return installed != nullptr && installed->watches_blocks() ? installed : nullptr;
   }
 
-  bool is_plain(std::size_t bytes, std::size_t alignment) const noexcept {
-    return bytes - 1 < plain_sizes_ && alignment - 1 < placement::wide_unit &&
-           (alignment & (alignment - 1)) == 0;
+  void require_pages(const char* feature) const {
+    device_.require_alive();
+    if (mapped_ != nullptr) return;
+    throw error(CUDA_ERROR_NOT_SUPPORTED,
+                std::string(feature) +
+                    " needs an arena that maps pages, and this one has classic segments");
+  }
+
+  inline void refuse_if_paused() const;
+  inline void set_paused(bool paused) noexcept;
+
+  std::size_t paused_bytes() const noexcept {
+    return mapped_ != nullptr ? mapped_->paused_bytes() : 0;
+  }
+
+  inline void give_back_all();
+  inline void wait_for_every_user();
+  inline void keep_for_capture(const driver::capture& capture, address growable);
+  inline void outlast_stream(stream_ref stream, address growable);
+  inline void hold(graph_lifetime& graph, range block) override;
+  inline void collect_surplus(effort how);
+
+  /// Repeats a step that maps pages, which gives `nowhere` on failure, while idle pages can go.
+  template <class Step>
+  address with_room(std::size_t bytes, effort how, const Step& step) {
+    collect_surplus(how);
+    address result = step();
+    if (result != nowhere || how == effort::usual) return result;
+    misses_.collect(pending_frees::all);
+    while (result == nowhere && supply_.shrink(bytes, 0, device_wait::forbidden)) result = step();
+    return result;
   }
 
   std::size_t block_size(std::size_t bytes, std::size_t alignment) const noexcept override {
     return live_.size_of(bytes, alignment == placement::wide_unit);
   }
 
-  [[gnu::noinline]] void* allocate_generally(maybe_stream stream, std::size_t bytes,
-                                             std::size_t alignment) {
+  address refill(lane& own, stream_ref stream, std::size_t size, std::size_t step) override {
+    return misses_.refill(own, stream, {size, step});
+  }
+
+  void* allocate_captured(stream_ref stream, std::size_t bytes, std::size_t alignment) override {
+    const std::size_t size = block_size(bytes, alignment);
+    const address block = reuse_in_capture(stream, {size, std::max(alignment, placement::unit)});
+    return block != nowhere ? hand_out(stream, {block, size}, bytes, alignment)
+                            : allocate_generally(stream, bytes, alignment);
+  }
+
+  void free_slowly(stream_ref stream, range block, block_record record) noexcept override {
+    if (record.is(block_record::listed) && watcher_ == nullptr && free_in_capture(stream, block))
+      return;
+    free_generally(stream, block);
+  }
+
+  void report_misuse(address begin, std::size_t bytes, block_record found) const noexcept override {
+    misuse_.report(begin, bytes, found);
+  }
+
+  void* allocate_generally(maybe_stream stream, std::size_t bytes, std::size_t alignment) override {
     if (!accept(stream, bytes, alignment)) return nullptr;
+    refuse_if_paused();
     return hand_out(stream, find_block(stream, bytes, alignment), bytes, alignment);
   }
 
-  [[gnu::noinline]] void* hand_out(maybe_stream stream, range block, std::size_t bytes,
-                                   std::size_t alignment) {
+  void* hand_out(maybe_stream stream, range block, std::size_t bytes,
+                 std::size_t alignment) override {
     scope_guard give_back([&] { free_generally(stream, block); });
     live_.open(block, bytes, alignment == placement::wide_unit);
     give_back.dismiss();
@@ -244,29 +299,36 @@ class arena_state final : public resource_state {
     return pointer_to(block.begin);
   }
 
+  // A growable block has no one size, and gets 0.
   range live_block(const void* pointer, std::size_t bytes) override {
     driver::refuse_if_forked();
-    const block_record record = live_.require(address_of(pointer), bytes);
+    if (growable_.contains(address_of(pointer))) return {address_of(pointer), 0};
+    const block_record record = misuse_.require(address_of(pointer), bytes);
     if (record.is(block_record::bound)) {
       throw std::invalid_argument("holdfast: a bound block cannot be attached to a graph");
     }
     return {address_of(pointer), live_.size_of(record)};
   }
 
-  [[gnu::noinline]] bool try_overflow(lane& own, stream_ref stream, range block) noexcept {
+  bool try_overflow(lane& own, stream_ref stream, range block) noexcept override {
     return driver::guarded([&] { misses_.overflow(own, stream, block); });
   }
 
   address take(maybe_stream stream, const placement::request& wanted, effort how) override {
     const driver::stream_id id = lane::id_of(stream);
+    collect_surplus(how);
     const address block = misses_.find(stream, wanted, how);
     if (block == nowhere) return nowhere;
     if (const locked_lane own = stream ? lanes_.find_to_take(id) : locked_lane()) {
       usage_.report(own->unreported);
     }
     usage_.allocated(wanted.size);
-    if (is_worth_watching() && !is_watched_.exchange(true)) neighbours::all().keep_watch();
+    keep_watch();
     return block;
+  }
+
+  void keep_watch() noexcept {
+    if (is_worth_watching() && !is_watched_.exchange(true)) neighbours::all().keep_watch();
   }
 
   bool is_worth_watching() const noexcept {
@@ -278,10 +340,12 @@ class arena_state final : public resource_state {
     is_watched_ = false;
     if (!is_worth_watching()) return false;
     is_watched_ = true;
+    if (!device_.primary().alive()) return false;
+    graphs_.collect();
+    growable_.collect();
     const std::size_t reserved = stats().reserved_bytes;
     const std::optional<std::size_t> keep = idle_.tick(usage_.take_recent_peak(), reserved);
     if (!keep) return true;
-    if (!device_.primary().alive()) return false;
     const auto active = device_.activate();
     if (device_.free_memory() >= std::max(device_.total_memory() / 8, reserved - *keep))
       return true;
@@ -292,10 +356,8 @@ class arena_state final : public resource_state {
   }
 
   bool extend(range next, effort how) override {
-    const auto make_room = [&] {
-      return how != effort::usual && supply_.shrink(next.size, 0, device_wait::forbidden);
-    };
-    const bool taken = supply_.extend(next) || (make_room() && supply_.extend(next));
+    const bool taken =
+        with_room(next.size, how, [&] { return supply_.extend(next) ? 0 : nowhere; }) != nowhere;
     if (taken) usage_.allocated(next.size);
     return taken;
   }
@@ -324,7 +386,7 @@ class arena_state final : public resource_state {
   std::size_t bytes_against_limit() override {
     const statistics now = stats();
     const std::size_t above = now.reserved_bytes - std::min(now.reserved_bytes, backing_->limit());
-    return now.used_bytes - std::min(now.used_bytes, above);
+    return now.used_bytes - std::min(now.used_bytes, above + paused_bytes());
   }
 
   // Idle pages have gone by now, but a block may still begin and end in a partly used one.
@@ -332,10 +394,14 @@ class arena_state final : public resource_state {
     return backing_->reserved() + bytes <= backing_->limit() + 2 * max_alignment;
   }
   std::size_t reserved_bytes() override { return backing_->reserved(); }
-  void shrink(std::size_t keep, device_wait how) override { supply_.shrink(unlimited, keep, how); }
+  void shrink(std::size_t keep, device_wait how) override {
+    collect_surplus(how == device_wait::allowed ? effort::waiting : effort::usual);
+    supply_.shrink(unlimited, keep, how);
+  }
 
   void shed(std::size_t bytes, device_wait how) override {
     lanes_.collect_all();
+    collect_surplus(how == device_wait::allowed ? effort::waiting : effort::usual);
     supply_.shrink(bytes, 0, how);
   }
 
@@ -357,6 +423,7 @@ class arena_state final : public resource_state {
                 each.is_held ? range_state::held_by_graph : range_state::pending);
       }
     });
+    growable_.visit([&](range pages, range_state state) { all.add(pages, state); });
     all.add(pending_.list(), range_state::pending);
     all.add(graphs_.list(), range_state::held_by_graph);
     all.add(heap_.list(), range_state::free);
@@ -369,17 +436,20 @@ class arena_state final : public resource_state {
     if (!device_.primary().alive()) return backing_->release_what_a_reset_leaves();
     driver::clean_up([&] {
       const auto active = device_.activate();
-      if (stats().used_bytes != 0) device_.primary().wait_for_all_work();
+      if (stats().used_bytes != 0 && !is_paused_) device_.primary().wait_for_all_work();
       recover_all(device_wait::allowed);
+      collect_surplus(effort::waiting);
       backing_->release_all();
+      growable_.release_addresses();
     });
   }
 
-  const std::size_t plain_sizes_;  // the hot path serves 1 to this many bytes
   usage usage_;
   heap heap_;
-  const live_blocks live_{blocks_, heap_.regions, watcher_ != nullptr};
+  const misuse misuse_{blocks_, live_, heap_.regions};
   const std::unique_ptr<backing> backing_;
+  mapped_backing* const mapped_ =
+      backing_->maps_pages() ? static_cast<mapped_backing*>(backing_.get()) : nullptr;
   lanes lanes_;
   supply supply_;
   miss_path misses_{{kind_ == memory_kind::device, lanes_, supply_, heap_, *backing_, pending_,
@@ -387,7 +457,10 @@ class arena_state final : public resource_state {
   std::atomic<bool> is_watched_{false};
   idle_watch idle_;
   bound_blocks bound_{{device_.primary(), graphs_, pending_, blocks_, live_, heap_, usage_, supply_,
-                       misses_, watcher_, capacity_}};
+                       misses_, watcher_}};
+  growable_blocks growable_{device_, mapped_, graphs_, usage_};
+  pausing pausing_{device_, mapped_};
+  std::atomic<bool> is_paused_{false};
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -7,9 +7,9 @@
 #include <utility>
 
 #include <holdfast/arena/stream_cache.hpp>
-#include <holdfast/arena/usage.hpp>
+#include <holdfast/arena/unreported_usage.hpp>
 #include <holdfast/core/fence.hpp>
-#include <holdfast/driver/capture.hpp>
+#include <holdfast/core/stream_id.hpp>
 #include <holdfast/placement/free_ranges.hpp>
 #include <holdfast/platform/spin_lock.hpp>
 
@@ -32,7 +32,7 @@ struct alignas(64) lane {
   static constexpr driver::stream_id no_stream = ~driver::stream_id{0};
 
   static driver::stream_id id_of(maybe_stream stream) {
-    return stream ? driver::id_of_eager(stream->get()) : no_stream;
+    return stream ? id_of_eager(*stream) : no_stream;
   }
 
   explicit lane(bool reuses_frees) : cache(reuses_frees) {}

@@ -11,6 +11,7 @@
 #include <holdfast/arena/cache_allowance.hpp>
 #include <holdfast/arena/heap.hpp>
 #include <holdfast/arena/lane_table.hpp>
+#include <holdfast/arena/usage.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
@@ -18,9 +19,9 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 /// lane's own, not capturing, and may unlock the lane for a while: see Note [Recording].
 class lanes {
  public:
-  lanes(heap& shared, pending_frees& pending, usage& used, driver::context primary,
-        bool reuses_frees, std::size_t limit)
-      : table_(reuses_frees),
+  lanes(lane_table& table, heap& shared, pending_frees& pending, usage& used,
+        driver::context primary, bool reuses_frees, std::size_t limit)
+      : table_(table),
         heap_(shared),
         pending_(pending),
         usage_(used),
@@ -244,7 +245,7 @@ class lanes {
     usage_.allocated(bytes);
   }
 
-  lane_table table_;
+  lane_table& table_;
   heap& heap_;
   pending_frees& pending_;
   usage& usage_;

@@ -77,6 +77,13 @@ class miss_path {
     lanes_.collect_all(except);
   }
 
+  /// Before pages are mapped outside the heap: its own go first, if much is idle.
+  void make_way(std::size_t bytes) {
+    if (!has_much_idle()) return;
+    collect();
+    supply_.shrink(bytes, supply_.initial_size(), device_wait::forbidden);
+  }
+
   void release(range unused) {
     if (parts_.watcher != nullptr) {
       parts_.watcher->blocks_removed(reinterpret_cast<void*>(unused.begin), unused.size);
@@ -90,6 +97,11 @@ class miss_path {
   static constexpr std::size_t much_idle = 64 << 20;
 
   bool is_ordered(maybe_stream stream) const noexcept { return stream && parts_.orders_streams; }
+
+  bool has_much_idle() const noexcept {
+    const std::size_t reserved = parts_.memory.reserved();
+    return reserved >= parts_.used.used() + std::max(much_idle, reserved / 8);
+  }
 
   /// What a stream may leave unmerged, or unreported.
   std::size_t most_unmerged() const noexcept {
@@ -152,9 +164,7 @@ class miss_path {
   void move_idle_pages(maybe_stream stream, const placement::request& wanted) {
     // Holes in a smaller zone that span a page would serve its requests as they are.
     if (wanted.zone == placement::zone::large) has_large_zone_ = true;
-    if (!has_large_zone_) return;
-    const std::size_t reserved = parts_.memory.reserved();
-    if (reserved < parts_.used.used() + std::max(much_idle, reserved / 8)) return;
+    if (!has_large_zone_ || !has_much_idle()) return;
     if (!supply_.would_break_ground(stream, wanted)) return;
     collect();
     if (wanted.zone != placement::zone::large && parts_.shared.fits(wanted)) return;

@@ -39,6 +39,16 @@ class survey {
     return entries;
   }
 
+  /// What is live or kept for graphs, in address order.
+  std::vector<range> used_ranges() const {
+    std::vector<range> used;
+    for (const snapshot_entry& each : picture()) {
+      if (each.state == range_state::in_use || each.state == range_state::held_by_graph)
+        used.push_back({each.address, each.bytes});
+    }
+    return used;
+  }
+
   /// With the live blocks added too, the parts must tile the extents and agree with the figures.
   void validate(const statistics& figures) {
     std::sort(parts_.begin(), parts_.end(),

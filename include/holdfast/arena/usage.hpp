@@ -5,24 +5,10 @@
 #include <atomic>
 #include <cstddef>
 
+#include <holdfast/arena/unreported_usage.hpp>
 #include <holdfast/pending/pending_frees.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
-
-/// What one stream has allocated and freed since it last reported.
-struct unreported_usage {
-  std::ptrdiff_t net = 0;
-  std::ptrdiff_t highest = 0;
-
-  void allocated(std::size_t bytes) noexcept {
-    net += static_cast<std::ptrdiff_t>(bytes);
-    highest = std::max(highest, net);
-  }
-  void freed(std::size_t bytes) noexcept { net -= static_cast<std::ptrdiff_t>(bytes); }
-  bool exceeds(std::size_t bytes) const noexcept {
-    return static_cast<std::size_t>(net < 0 ? -net : net) > bytes;
-  }
-};
 
 /// With one stream the peak is exact. With more, it is off by at most what the others have not
 /// reported. Whatever enters or leaves the pending frees counts as allocated or freed then, and is

@@ -38,6 +38,7 @@ struct pool_options {
   bool shareable = false;                          // device and pinned: can be exported for IPC
   bool memory_nodes = false;                       // device: captures get the driver's memory nodes
   out_of_memory_callback on_out_of_memory{};
+  bool fabric_handles = false;  // device: can be exported to other nodes over NVLink
 };
 
 enum class arena_backing {
@@ -58,7 +59,14 @@ struct arena_options {
   bool require_concurrent_access = false;  // managed: an error, not a warning
   out_of_memory_callback on_out_of_memory{};
   bool shared_with_forks = false;  // pinned: a forked child sees it, but it is slower to get
+  bool fabric_handles = false;     // mapped: pages can be exported to other nodes over NVLink
 };
+
+/// What a pause does with an arena's data.
+enum class contents { keep, discard };
+/// What a resume does with the host memory that held it. One that is retained serves the next
+/// pause.
+enum class host_copy { release, retain };
 
 namespace detail {
 
@@ -76,6 +84,8 @@ void check_shared_options(memory_kind kind, const Options& options) {
                 "is for managed memory");
   refuse_option(options.require_concurrent_access && !managed, "require_concurrent_access",
                 "is for managed memory");
+  refuse_option(options.fabric_handles && kind != memory_kind::device, "fabric_handles",
+                "is for device memory");
   refuse_option(options.initial_size > options.limit, "initial_size", "is above the limit");
 }
 

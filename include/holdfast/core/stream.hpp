@@ -1,18 +1,28 @@
 #pragma once
 
+#include <atomic>
 #include <optional>
+#include <utility>
 
 #include <holdfast/core/event.hpp>
 #include <holdfast/driver/capture.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE {
 
+/// As in CUDA: a lower number goes first, and one outside the device's range counts as the nearest.
+struct priority {
+  int value = 0;
+};
+
 /// An owned non-blocking stream. Work that is queued when it dies still runs.
 class stream {
  public:
-  explicit stream(std::optional<int> device = {}) : handle_(device) {}
+  explicit stream(std::optional<int> device = {}, priority rank = {})
+      : handle_(device, rank.value) {}
+  explicit stream(priority rank) : stream(std::nullopt, rank) {}
   /// A stream in a context that the caller keeps alive.
-  explicit stream(const driver::context& context) : handle_(context) {}
+  explicit stream(const driver::context& context, priority rank = {})
+      : handle_(context, rank.value) {}
 
   CUstream get() const noexcept { return handle_.get(); }
   void wait(const event& earlier) const { earlier.precede(get()); }
@@ -25,9 +35,12 @@ class stream {
   }
 
  private:
+  friend class stream_ref;
+
   driver::owned<CUstream, &driver::table::stream_create, CU_STREAM_NON_BLOCKING,
                 &driver::table::stream_destroy>
       handle_;
+  driver::stream_id id_ = driver::id_of_eager(get());
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -10,6 +10,8 @@
 
 namespace holdfast::inline HOLDFAST_RELEASE {
 
+class stream;
+
 namespace detail {
 
 #ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
@@ -19,9 +21,16 @@ constexpr bool null_stream_is_per_thread = false;
 #endif
 
 template <class T>
-concept has_stream = requires(const T& owner) {
+concept has_get = requires(const T& owner) {
   { owner.get() } -> std::same_as<CUstream>;
 };
+
+template <class T>
+concept has_stream = has_get<T> || requires(const T& owner) {
+  { owner.value() } -> std::same_as<CUstream>;
+};
+
+inline constexpr unsigned long long unknown_stream_id = ~0ULL;
 
 }  // namespace detail
 
@@ -35,8 +44,17 @@ class stream_ref {
                                   : (PerThread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY)) {}
 
   template <detail::has_stream Owner, bool PerThread = detail::null_stream_is_per_thread>
-  stream_ref(const Owner& owner) noexcept : handle_(owner.get()) {
-    if (handle_ == nullptr) handle_ = PerThread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
+  stream_ref(const Owner& owner) noexcept {
+    if constexpr (detail::has_get<Owner>) {
+      handle_ = owner.get();
+    } else {
+      handle_ = owner.value();
+    }
+    if (handle_ == nullptr) {
+      handle_ = PerThread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
+    } else if constexpr (std::same_as<Owner, stream>) {
+      id_ = owner.id_;
+    }
   }
 
   // `allocate(0, n)` reads as two sizes. Write CU_STREAM_LEGACY or CU_STREAM_PER_THREAD.
@@ -45,10 +63,14 @@ class stream_ref {
   stream_ref(std::nullptr_t) = delete;
 
   CUstream get() const noexcept { return handle_; }
-  bool operator==(const stream_ref&) const = default;
+  bool operator==(const stream_ref& other) const noexcept { return handle_ == other.handle_; }
+  /// What `cuStreamGetId` gives, if this came from a `holdfast::stream`. That saves each call a
+  /// query.
+  unsigned long long known_id() const noexcept { return id_; }
 
  private:
   CUstream handle_;
+  unsigned long long id_ = detail::unknown_stream_id;
 };
 
 namespace detail {

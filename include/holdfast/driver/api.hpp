@@ -35,7 +35,7 @@
   X(context_device, "cuCtxGetDevice", CUdevice*) \
   X(context_id, "cuCtxGetId", CUcontext, unsigned long long*) \
   X(context_enable_peer, "cuCtxEnablePeerAccess", CUcontext, unsigned) \
-  X(stream_create, "cuStreamCreate", CUstream*, unsigned) \
+  X(stream_create, "cuStreamCreateWithPriority", CUstream*, unsigned, int) \
   X(stream_destroy, "cuStreamDestroy_v2", CUstream) \
   X(stream_context, "cuStreamGetCtx_v2", CUstream, CUcontext*, CUgreenCtx*) \
   X(stream_synchronize, "cuStreamSynchronize", CUstream) \

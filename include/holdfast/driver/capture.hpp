@@ -58,11 +58,6 @@ inline bool is_eager(const table& cuda, CUstream stream) noexcept {
 /// Unlike its handle, a stream's id is never used again.
 using stream_id = unsigned long long;
 
-/// The order matters: asking a capturing stream for its id invalidates the capture.
-inline bool is_eager(const table& cuda, CUstream stream, stream_id& id) noexcept {
-  return is_eager(cuda, stream) && cuda.stream_id.raw(stream, &id) == CUDA_SUCCESS;
-}
-
 inline stream_id id_of_eager(CUstream stream) {
   stream_id id = 0;
   api().stream_id(stream, &id);

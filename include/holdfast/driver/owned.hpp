@@ -8,18 +8,21 @@
 
 namespace holdfast::inline HOLDFAST_RELEASE::driver {
 
-/// A handle that dies with its context: made by `Create` with `Flags`, and ended by `Destroy`.
+/// A handle that dies with its context: made by `Create` with `Flags` and `more`, and ended by
+/// `Destroy`.
 template <class Handle, auto Create, unsigned Flags, auto Destroy>
 class owned {
  public:
   /// In the device's primary context, which it keeps alive.
-  explicit owned(std::optional<int> ordinal)
+  explicit owned(std::optional<int> ordinal, auto... more)
       : device_(std::make_unique<device>(ordinal)), context_(device_->primary()) {
-    create();
+    create(more...);
   }
 
   /// In a context that the caller keeps alive.
-  explicit owned(const driver::context& within) : context_(within) { create(); }
+  explicit owned(const driver::context& within, auto... more) : context_(within) {
+    create(more...);
+  }
 
   owned(owned&& other) noexcept { swap(other); }
   owned& operator=(owned other) noexcept {
@@ -35,9 +38,9 @@ class owned {
   bool alive() const noexcept { return context_.alive(); }
 
  private:
-  void create() {
+  void create(auto... more) {
     const scope active(context_.get());
-    (api().*Create)(&handle_, Flags);
+    (api().*Create)(&handle_, Flags, more...);
   }
 
   void swap(owned& other) noexcept {

@@ -156,7 +156,22 @@ class graph_blocks {
     graph_share& own = *share_of(now);
     if (own.on_end) return;
     own.on_end = std::move(on_end);
-    ++awaited_ends_;
+    if (!std::exchange(own.is_awaited, true)) ++awaited_ends_;
+  }
+
+  /// For memory that the caller keeps track of itself. Give it to `work_if_ended` until that
+  /// answers.
+  std::shared_ptr<graph_share> follow(graph_lifetime& graph) {
+    std::shared_ptr<graph_share> share = graph.share_of(ended, pending_);
+    const std::lock_guard lock(mutex_);
+    if (!std::exchange(share->is_awaited, true)) ++awaited_ends_;
+    return share;
+  }
+
+  /// The graph's launches, once `collect` has seen its end.
+  std::optional<prior_work> work_if_ended(const graph_share& followed) {
+    const std::lock_guard lock(mutex_);
+    return followed.has_ended ? std::optional(followed.launch_work) : std::nullopt;
   }
 
   /// Lets go of what the graphs that have ended were holding.
@@ -342,9 +357,8 @@ class graph_blocks {
     for (; !dead.freed_blocks.empty(); dead.freed_blocks.pop_back()) {
       pass_on(dead.freed_blocks.back(), entries_.at(dead.freed_blocks.back()));
     }
-    if (!dead.on_end) return;
-    dead.on_end(dead.launched.empty());
-    --awaited_ends_;
+    if (dead.on_end) dead.on_end(dead.launched.empty());
+    if (dead.is_awaited) --awaited_ends_;
   }
 
   void give_up(shared_heap& scratch) {

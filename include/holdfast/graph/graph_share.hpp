@@ -55,6 +55,7 @@ struct graph_share {
   launches launched{};
   std::shared_ptr<graph_share> next{};  // among the ended ones
 
+  bool is_awaited = false;  // its end frees memory that `graph_blocks` does not list
   bool has_ended = false;
   prior_work launch_work{};  // once it has ended
   std::shared_ptr<shared_heap> scratch{};

@@ -94,7 +94,7 @@ class backing {
   bool charge(std::size_t bytes) {
     const std::lock_guard lock(mutex);
     if (!claim(bytes)) return false;
-    peak_reserved_ = std::max(peak_reserved(), reserved());
+    note_peak();
     return true;
   }
   void refund(std::size_t bytes) noexcept {
@@ -122,9 +122,10 @@ class backing {
         extents_.insert(std::move(extent));
         if (listener_) listener_(going, where, true);
       });
+      const bool is_reserved = has_page(at);
       maps_pages() ? give_back(going) : unlocked(lock, [&] { give_back(going); });
       put_back.dismiss();
-      refund(going.size);
+      if (is_reserved) refund(going.size);
       at = going.end();
     }
   }
@@ -149,6 +150,9 @@ class backing {
   /// If it throws, the extent is still there.
   virtual void give_back(range extent) = 0;
 
+  /// False for an extent that is paused.
+  virtual bool has_page(address) const noexcept { return true; }
+
   /// Counts bytes as reserved before the driver is asked for them. Needs `mutex` held.
   bool claim(std::size_t bytes) noexcept {
     if (bytes > room() || (budget_ && !budget_->charge(bytes))) return false;
@@ -167,10 +171,12 @@ class backing {
     return step();
   }
 
+  void note_peak() noexcept { peak_reserved_ = std::max(peak_reserved(), reserved()); }
+
   /// Their bytes have been claimed.
   void record(std::map<address, std::size_t>& made) noexcept {
     announce(made);
-    peak_reserved_ = std::max(peak_reserved(), reserved());
+    note_peak();
     extents_.merge(made);
   }
 

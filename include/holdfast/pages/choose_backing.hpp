@@ -26,13 +26,17 @@ inline std::unique_ptr<backing> choose_backing(memory_kind kind, const driver::d
     return std::make_unique<managed_backing>(device, regions, limit, watcher, options);
   }
   constexpr auto mapping = CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
-  if (options.backing == arena_backing::mapped) device.require(mapping, "mapping pages");
+  refuse_option(options.fabric_handles && options.backing == arena_backing::classic,
+                "fabric_handles", "needs mapped pages");
+  const bool must_map = options.backing == arena_backing::mapped || options.fabric_handles;
+  if (must_map) device.require(mapping, "mapping pages");
   // Compute Sanitizer follows blocks only inside plain allocations.
   const bool mapped =
-      watcher == nullptr && (options.backing == arena_backing::mapped ||
-                             (options.backing == arena_backing::automatic && device.has(mapping) &&
-                              limit >= device_pages(device).granule()));
-  if (mapped) return std::make_unique<mapped_backing>(device, regions, limit);
+      watcher == nullptr &&
+      (must_map || (options.backing == arena_backing::automatic && device.has(mapping) &&
+                    limit >= device_pages(device).granule()));
+  if (mapped)
+    return std::make_unique<mapped_backing>(device, regions, limit, options.fabric_handles);
   return std::make_unique<classic_backing>(device, regions, limit, watcher);
 }
 

@@ -22,6 +22,16 @@ class device_pages {
         device.has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) ? 1 : 0;
   }
 
+  /// Call it before the first page is made.
+  void allow_fabric_handles() {
+    device_.require(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED, "fabric handles");
+    properties_.requestedHandleTypes = static_cast<CUmemAllocationHandleType>(
+        properties_.requestedHandleTypes | CU_MEM_HANDLE_TYPE_FABRIC);
+    if (try_to_create(granule()) != CUDA_ERROR_NOT_PERMITTED) return;
+    throw error(CUDA_ERROR_NOT_PERMITTED,
+                "fabric handles need an IMEX channel, and this process has access to none");
+  }
+
   std::size_t granule() const {
     std::size_t size = 0;
     driver::api().page_size(&size, &properties_, CU_MEM_ALLOC_GRANULARITY_MINIMUM);

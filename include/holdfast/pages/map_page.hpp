@@ -5,6 +5,18 @@
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
+/// Keeps the page that is mapped there alive until `release_page`.
+inline CUmemGenericAllocationHandle retain_page(address mapped) {
+  CUmemGenericAllocationHandle handle{};
+  driver::api().page_retain(&handle, reinterpret_cast<void*>(mapped));
+  return handle;
+}
+
+inline void release_page(CUmemGenericAllocationHandle handle) noexcept {
+  const auto release = [&] { driver::api().page_release(handle); };
+  if (!driver::guarded(release)) driver::guarded(release);
+}
+
 /// Maps a new page at reserved addresses, which alone keeps it alive. False if memory is short.
 inline bool map_page(range page, const CUmemAllocationProp& properties) {
   const driver::table& cuda = driver::api();
@@ -13,7 +25,7 @@ inline bool map_page(range page, const CUmemAllocationProp& properties) {
     return false;
   }
   const CUresult mapped = cuda.page_map.raw(page.begin, page.size, 0, handle, 0);
-  cuda.page_release.or_report(handle);
+  release_page(handle);
   if (mapped != CUDA_SUCCESS && mapped != CUDA_ERROR_OUT_OF_MEMORY) {
     driver::fail(cuda.page_map.name, mapped);
   }

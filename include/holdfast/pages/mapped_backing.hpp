@@ -10,16 +10,15 @@
 #include <vector>
 
 #include <holdfast/core/resource.hpp>
-#include <holdfast/pages/backing.hpp>
-#include <holdfast/pages/device_pages.hpp>
+#include <holdfast/pages/page_table.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
-class mapped_backing final : public backing {
+class mapped_backing final : public page_table {
  public:
-  mapped_backing(const driver::device& device, region_map& regions, std::size_t limit)
-      : backing(device, regions, limit, device_pages(device).granule()),
-        access_{driver::access_for(device.ordinal(), true)} {}
+  mapped_backing(const driver::device& device, region_map& regions, std::size_t limit,
+                 bool fabric_handles)
+      : page_table(device, regions, limit, fabric_handles) {}
 
   range grow(const placement::request& wanted, const widener& widen, const occasion& why,
              std::unique_lock<std::mutex>&) override {
@@ -48,29 +47,24 @@ class mapped_backing final : public backing {
     return map(found);
   }
 
-  bool maps_pages() const noexcept override { return true; }
-
-  void set_access(int ordinal, bool granted) override {
-    const std::lock_guard lock(mutex);
-    if (has_access(ordinal) == granted) return;
-    access_.reserve(access_.size() + 1);
-    const CUmemAccessDesc change = driver::access_for(ordinal, granted);
-    scope_guard undo([&] {
-      const CUmemAccessDesc back = driver::access_for(ordinal, !granted);
-      for (const auto& [begin, size] : extents())
-        driver::api().page_set_access.raw(begin, size, &back, 1);
-    });
-    for (const auto& [begin, size] : extents())
-      driver::api().page_set_access(begin, size, &change, 1);
-    undo.dismiss();
-    std::erase_if(access_,
-                  [&](const CUmemAccessDesc& each) { return each.location.id == ordinal; });
-    if (granted) access_.push_back(change);
+  /// Addresses in which only `map_private` puts pages. `nowhere` if there are not enough.
+  address reserve_private(std::size_t bytes) {
+    const bool made =
+        add_region(placement::round_up(bytes, granule_), placement::zone::large, this);
+    return made ? regions_.back().span.begin : nowhere;
   }
 
-  bool accessible_from(int ordinal) override {
-    const std::lock_guard lock(mutex);
-    return has_access(ordinal);
+  /// Maps at least `bytes` from `begin` on, and returns how many. 0 if memory is short.
+  std::size_t map_private(address begin, std::size_t bytes) {
+    const std::size_t size = placement::round_up(bytes, granule_);
+    return could_map(size) && map_pages({begin, size}, largest_page(placement::zone::large)) ? size
+                                                                                             : 0;
+  }
+
+  /// They have no page left.
+  void release_private(address begin) {
+    release_region(std::find_if(regions_.begin(), regions_.end(),
+                                [&](const region& each) { return each.span.begin == begin; }));
   }
 
   std::vector<range> address_ranges() const override {
@@ -84,7 +78,7 @@ class mapped_backing final : public backing {
   struct region {
     range span;
     placement::zone zone;
-    const void* owner;
+    const void* owner;    // the backing itself, if it is private
     address ever_mapped;  // the end of the highest page so far
 
     bool serves(const placement::request& wanted, const void* asker) const noexcept {
@@ -106,11 +100,6 @@ class mapped_backing final : public backing {
   static constexpr std::size_t max_page = 16 << 20;
   static constexpr std::size_t modest_region = 64 << 20;
   static inline std::atomic<int> regions_in_process_{0};
-
-  bool has_access(int ordinal) const noexcept {
-    return std::any_of(access_.begin(), access_.end(),
-                       [&](const CUmemAccessDesc& each) { return each.location.id == ordinal; });
-  }
 
   // A page costs the same to map at any size, but only whole pages can leave a hole.
   std::size_t largest_page(placement::zone where) const noexcept {
@@ -158,27 +147,37 @@ class mapped_backing final : public backing {
 
   bool add_region(const placement::request& wanted, const void* owner) {
     const std::size_t least = placement::round_up(wanted.size, std::max(granule_, max_alignment));
-    regions_.reserve(regions_.size() + 1);
-    CUdeviceptr begin = 0;
-    std::size_t size = next_region_size(wanted, owner);
-    for (;; size /= 2) {
+    for (std::size_t size = next_region_size(wanted, owner);; size /= 2) {
       size = std::max(least, placement::round_up(size, granule_));
-      if (driver::api().address_reserve.unless(CUDA_ERROR_OUT_OF_MEMORY, &begin, size,
-                                               std::max(granule_, max_alignment), 0, 0)) {
-        break;
-      }
+      if (add_region(size, wanted.zone, owner)) return true;
       if (size <= std::max(least, granule_)) return false;
     }
+  }
+
+  bool add_region(std::size_t size, placement::zone where, const void* owner) {
+    if (regions_.size() == regions_.capacity()) regions_.reserve(2 * regions_.size() + 1);
+    CUdeviceptr begin = 0;
+    if (!driver::api().address_reserve.unless(CUDA_ERROR_OUT_OF_MEMORY, &begin, size,
+                                              std::max(granule_, max_alignment), 0, 0)) {
+      return false;
+    }
     scope_guard undo([&] { driver::api().address_free.or_report(begin, size); });
-    spans_.add({begin, size}, wanted.zone);
+    spans_.add({begin, size}, where);
     undo.dismiss();
-    regions_.push_back({{begin, size}, wanted.zone, owner, begin});
+    regions_.push_back({{begin, size}, where, owner, begin});
     ++regions_in_process_;
     return true;
   }
 
+  void release_region(std::vector<region>::iterator empty) {
+    driver::api().address_free(empty->span.begin, empty->span.size);
+    spans_.remove(empty->span.begin);
+    regions_.erase(empty);
+    --regions_in_process_;
+  }
+
   range map(const plan& chosen) {
-    if (chosen.needed > room() || pages_.are_hopeless(chosen.needed)) return {};
+    if (!could_map(chosen.needed)) return {};
     // Mapping a little ahead keeps the number of pages logarithmic in the arena's size.
     const std::size_t page = largest_page(chosen.within->zone);
     const std::size_t ahead = std::min({reserved() / 1024, page, chosen.gap.size, room()});
@@ -190,36 +189,8 @@ class mapped_backing final : public backing {
     return target;
   }
 
-  bool map_pages(range target, std::size_t page_size) {
-    // The next block will share the last page, and must not keep more than it needs of this one's.
-    const address last = target.size > page_size ? target.end() - granule_ : target.end();
-    std::map<address, std::size_t> pages;
-    for (address at = target.begin; at < last; at += page_size)
-      pages.emplace(at, std::min(page_size, last - at));
-    if (last != target.end()) pages.emplace(last, granule_);
-    if (!claim(target.size)) return false;
-    auto next = pages.begin();
-    scope_guard roll_back([&] {
-      refund(target.size);
-      for (auto page = pages.begin(); page != next; ++page) {
-        driver::api().page_unmap.or_report(page->first, page->second);
-      }
-    });
-    while (next != pages.end() && pages_.map({next->first, next->second})) ++next;
-    if (next != pages.end() ||
-        !driver::api().page_set_access.unless(CUDA_ERROR_OUT_OF_MEMORY, target.begin, target.size,
-                                              access_.data(), access_.size())) {
-      return false;
-    }
-    roll_back.dismiss();
-    record(pages);
-    return true;
-  }
-
-  void give_back(range extent) override { driver::api().page_unmap(extent.begin, extent.size); }
-
   void release_what_a_reset_leaves() noexcept override {
-    for (const auto& [begin, size] : extents()) driver::api().page_unmap.raw(begin, size);
+    unmap_after_a_reset();
     for (const region& each : regions_)
       driver::api().address_free.raw(each.span.begin, each.span.size);
     regions_in_process_ -= static_cast<int>(regions_.size());
@@ -228,16 +199,12 @@ class mapped_backing final : public backing {
   void release_addresses() override {
     for (std::size_t i = regions_.size(); i-- > 0;) {
       const range span = regions_[i].span;
-      if (extents().lower_bound(span.begin) != extents().lower_bound(span.end())) continue;
-      driver::api().address_free(span.begin, span.size);
-      spans_.remove(span.begin);
-      regions_.erase(regions_.begin() + static_cast<std::ptrdiff_t>(i));
-      --regions_in_process_;
+      const bool is_empty = extents().lower_bound(span.begin) == extents().lower_bound(span.end());
+      if (is_empty && regions_[i].owner != this)
+        release_region(regions_.begin() + static_cast<std::ptrdiff_t>(i));
     }
   }
 
-  device_pages pages_{device_};
-  std::vector<CUmemAccessDesc> access_;
   std::vector<region> regions_;
 };
 

@@ -3,7 +3,6 @@
 
 #include <pthread.h>
 
-#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -15,7 +14,7 @@
 
 #include <holdfast/core/stream.hpp>
 #include <holdfast/pending/prior_work.hpp>
-#include <holdfast/placement/range.hpp>
+#include <holdfast/pending/stream_hints.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
@@ -27,10 +26,9 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 /// not promise the order, so a GPU test pins it down.
 class late_fences {
  public:
-  /// The hot paths' test. It may miss a stream, which its next miss then makes up for.
-  bool awaits(stream_ref stream) const noexcept {
-    return hints_[hint_of(stream.get())].load(std::memory_order_relaxed) == stream.get();
-  }
+  /// The streams that are awaited. It may miss one, which that stream's next miss makes up for.
+  const stream_hints& hints() const noexcept { return hints_; }
+  bool awaits(stream_ref stream) const noexcept { return hints_.contains(stream); }
 
   /// Call with each eager stream that the resource is given, at least the first time.
   void note_stream(stream_ref stream) noexcept {
@@ -59,7 +57,7 @@ class late_fences {
       return prior_work::all_of(context);  // a full device may have no room for a stream
     }
     prior_work work = await(stream.get(), context, {{}, 0, newest, pthread_self(), capture_id});
-    hints_[hint_of(stream.get())] = stream.get();
+    hints_.add(stream);
     return work;
   }
 
@@ -87,10 +85,6 @@ class late_fences {
     std::optional<cuuint64_t> capture;
   };
 
-  static std::size_t hint_of(CUstream handle) noexcept {
-    return placement::hash(reinterpret_cast<std::uintptr_t>(handle), 4);
-  }
-
   std::shared_ptr<unfenced_work> find(CUstream handle, std::optional<cuuint64_t> capture) {
     const std::lock_guard lock(mutex_);
     const auto [first, end] = awaited_.equal_range(handle);
@@ -115,7 +109,7 @@ class late_fences {
   std::vector<std::shared_ptr<unfenced_work>> take_due(stream_ref stream) {
     std::vector<std::shared_ptr<unfenced_work>> due;
     const std::lock_guard lock(mutex_);
-    if (awaits(stream)) hints_[hint_of(stream.get())] = nullptr;
+    hints_.remove(stream);
     auto [at, end] = awaited_.equal_range(stream.get());
     if (at == end) return due;
     const driver::stream_id id = driver::id_of_eager(stream.get());
@@ -137,7 +131,7 @@ class late_fences {
     return due;
   }
 
-  std::array<std::atomic<CUstream>, 16> hints_{};
+  stream_hints hints_;
   static inline CUstream const several = CU_STREAM_PER_THREAD;
   std::atomic<CUstream> sole_stream_{nullptr};
   std::atomic<std::size_t> count_{0};

@@ -26,6 +26,12 @@ struct range {
   bool operator==(const range&) const = default;
 };
 
+/// The two must meet.
+constexpr range overlap(range a, range b) noexcept {
+  const address begin = a.begin > b.begin ? a.begin : b.begin;
+  return {begin, (a.end() < b.end() ? a.end() : b.end()) - begin};
+}
+
 /// Blocks of very different sizes are kept apart. A small one that lives long would otherwise split
 /// the holes that large ones need, and keep a large page from the driver.
 enum class zone : std::uint8_t { small, medium, large };

@@ -25,6 +25,10 @@ class native_pool {
                   "cannot move a given pool");
     refuse_option(options.shareable && (!owned_ || kind == memory_kind::managed), "shareable",
                   "is for a new device or pinned pool");
+    refuse_option(options.fabric_handles && (!owned_ || options.shareable || options.memory_nodes),
+                  "fabric_handles", "is for a new pool without `shareable` and `memory_nodes`");
+    if (options.fabric_handles)
+      device.require(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED, "fabric handles");
     refuse_option(options.memory_nodes && kind != memory_kind::device, "memory_nodes",
                   "is for device pools");
     refuse_option(options.memory_nodes && options.shareable, "memory_nodes", "cannot be shareable");
@@ -119,6 +123,7 @@ class native_pool {
     props.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
     props.location = location::device(device.ordinal()).native;
     if (options.shareable) props.handleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    if (options.fabric_handles) props.handleTypes = CU_MEM_HANDLE_TYPE_FABRIC;
     if (kind == memory_kind::pinned) {
       // Only a pool on a NUMA node can be shared.
       const bool on_node = options.shareable || !has_nodeless_host_pools(device);

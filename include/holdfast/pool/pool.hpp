@@ -4,13 +4,18 @@
 #include <memory>
 #include <type_traits>
 
-#include <holdfast/pool/pool_state.hpp>
+#include <holdfast/core/stream.hpp>
+#include <holdfast/pool/pool_front.hpp>
 #include <holdfast/resource/resource_handle.hpp>
+
+#ifndef HOLDFAST_COMPILED
+#include <holdfast/pool/make_pool.hpp>
+#endif
 
 namespace holdfast::inline HOLDFAST_RELEASE {
 
 template <memory_kind Kind>
-class basic_pool : public detail::resource_handle<detail::pool_state, Kind> {
+class basic_pool : public detail::resource_handle<detail::pool_front, Kind> {
   using origin = detail::pool_origin;
   using access = pool_attribute::access;
 
@@ -67,8 +72,8 @@ class basic_pool : public detail::resource_handle<detail::pool_state, Kind> {
 
  private:
   basic_pool(const pool_options& options, origin from, CUmemoryPool given)
-      : detail::resource_handle<detail::pool_state, Kind>(
-            std::make_shared<detail::pool_state>(Kind, options, from, given)) {}
+      : detail::resource_handle<detail::pool_front, Kind>(
+            detail::make_pool(Kind, options, from, given)) {}
 };
 
 using device_pool = basic_pool<memory_kind::device>;

@@ -11,14 +11,14 @@
 #include <vector>
 
 #include <holdfast/pool/chunk_table.hpp>
-#include <holdfast/pool/native_pool.hpp>
+#include <holdfast/pool/pool_front.hpp>
 #include <holdfast/pool/thread_exit.hpp>
 #include <holdfast/pool/used_limit.hpp>
 #include <holdfast/resource/resource_state.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
-class pool_state final : public resource_state {
+class pool_state final : public resource_state, public pool_front {
  public:
   pool_state(memory_kind kind, const pool_options& options, pool_origin origin, CUmemoryPool given)
       : resource_state(kind, options),
@@ -53,9 +53,9 @@ class pool_state final : public resource_state {
     });
   }
 
-  native_pool& native() noexcept { return pool_; }
+  native_pool& native() noexcept override { return pool_; }
 
-  void* allocate(stream_ref stream, std::size_t bytes, std::size_t alignment) {
+  void* allocate(stream_ref stream, std::size_t bytes, std::size_t alignment) override {
     thread_exit::expect(device_.primary());
     const bool plain =
         kind_ == memory_kind::device && is_plain(bytes) && is_plain_alignment(alignment);
@@ -73,7 +73,7 @@ class pool_state final : public resource_state {
     return allocate_generally(stream, bytes, alignment);
   }
 
-  void deallocate(stream_ref stream, void* block, std::size_t bytes) noexcept {
+  void deallocate(stream_ref stream, void* block, std::size_t bytes) noexcept override {
     thread_exit::expect(device_.primary());
     const block_record record = forget(address_of(block));
     if (block != nullptr && is_plain(bytes) && !record.is(block_record::listed) &&
@@ -90,11 +90,11 @@ class pool_state final : public resource_state {
     deallocate_generally(stream, block, bytes);
   }
 
-  void* allocate_sync(std::size_t bytes, std::size_t alignment) {
+  void* allocate_sync(std::size_t bytes, std::size_t alignment) override {
     return allocate_generally({}, bytes, alignment);
   }
 
-  void deallocate_sync(void* block, std::size_t bytes) noexcept {
+  void deallocate_sync(void* block, std::size_t bytes) noexcept override {
     deallocate_generally({}, block, bytes);
   }
 
@@ -120,7 +120,7 @@ class pool_state final : public resource_state {
     earlier_peak_ = pool_.get(pool_attribute::used_current);
   }
 
-  void forget_earlier_peak() noexcept { earlier_peak_ = 0; }
+  void forget_earlier_peak() noexcept override { earlier_peak_ = 0; }
 
   void set_access(int ordinal, bool granted) override { pool_.set_access(ordinal, granted); }
   bool accessible_from(int ordinal) override { return pool_.accessible_from(ordinal); }

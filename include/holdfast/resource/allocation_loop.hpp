@@ -23,7 +23,8 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 /// Note [Lock order]
 /// A thread may take a lock only while it holds none from a later row.
-///   allocation_loop::trimming_      the only one that is held while waiting for work
+///   pausing, then allocation_loop::trimming_   these are held while waiting for work
+///   growable_blocks
 ///   graph_blocks, then graph_lifetime and its directory
 ///   backing::mutex                  not held while the driver allocates or frees a segment
 ///   lane_table, bound_lane_table
@@ -35,10 +36,10 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 /// A driver callback takes only the lifetimes' directory, `ended_graphs` and `background_task`.
 class allocation_loop : public memory_source, public orphan, public neighbour {
  public:
-  const driver::device& device() const noexcept { return device_; }
-  std::size_t limit() const noexcept { return limit_; }
+  const driver::device& device() const noexcept final { return device_; }
+  std::size_t limit() const noexcept final { return limit_; }
 
-  void trim(std::size_t keep) {
+  void trim(std::size_t keep) override {
     const auto active = device_.activate();
     const activity trimming("holdfast: trim");
     orphans::all().wind_down(device_wait::allowed);

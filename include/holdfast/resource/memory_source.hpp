@@ -5,6 +5,7 @@
 #include <holdfast/core/resource.hpp>
 #include <holdfast/placement/range.hpp>
 #include <holdfast/resource/orphans.hpp>
+#include <holdfast/resource/resource_core.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
@@ -16,12 +17,8 @@ enum class effort {
 };
 
 /// What the general path needs of an arena or a pool. None of these calls it back.
-class memory_source {
+class memory_source : public virtual resource_core {
  public:
-  virtual statistics stats() = 0;
-  virtual void reset_peaks() = 0;
-  virtual void set_access(int ordinal, bool granted) = 0;
-  virtual bool accessible_from(int ordinal) = 0;
   virtual std::size_t largest_free_block() { return 0; }
 
  protected:

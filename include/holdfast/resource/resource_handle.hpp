@@ -8,7 +8,8 @@
 #include <stdexcept>
 #include <utility>
 
-#include <holdfast/resource/resource_state.hpp>
+#include <holdfast/core/managed.hpp>
+#include <holdfast/resource/resource_core.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
@@ -121,33 +122,12 @@ class resource_handle {
   }
 
  protected:
-  // The handles share a count of their own, so that the state can outlive them.
-  explicit resource_handle(std::shared_ptr<State> made) {
-    State* const state = made.get();
-    closer last;
-    last.owner.push_back(std::move(made));
-    state_ = std::shared_ptr<State>(state, std::move(last));
-    neighbours::all().add(*state);
-  }
+  explicit resource_handle(std::shared_ptr<State> made) noexcept : state_(std::move(made)) {}
   ~resource_handle() = default;
 
   State& state() const noexcept { return *state_; }
 
  private:
-  struct closer {
-    orphans::list owner;  // of the state alone, ready to join the orphans without allocating
-
-    void operator()(State* state) noexcept {
-      if (driver::forked()) {
-        new (&owner) orphans::list;  // forgets it: its locks may be held for good
-        return;
-      }
-      if (state->close()) orphans::all().adopt(owner);
-      owner.clear();
-      orphans::all().wind_down(device_wait::allowed);
-    }
-  };
-
   void set_access(std::span<const int> peers, bool granted) const {
     const auto active = state_->device().activate();
     for (const int peer : peers) {

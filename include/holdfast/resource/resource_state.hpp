@@ -16,7 +16,7 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class resource_state : public allocation_loop {
  public:
-  void record_use(stream_ref stream, const void* pointer, std::size_t bytes) {
+  void record_use(stream_ref stream, const void* pointer, std::size_t bytes) override {
     if (pointer == nullptr) return;
     const auto active = driver::scope::current_or(device_.primary().get());
     const range block = live_block(pointer, bytes);
@@ -28,7 +28,7 @@ class resource_state : public allocation_loop {
     graphs_.record_use(block, work_on(stream, capture));
   }
 
-  void attach(stream_ref stream, const void* pointer, std::size_t bytes) {
+  void attach(stream_ref stream, const void* pointer, std::size_t bytes) final {
     const auto active = driver::scope::current_or(device_.primary().get());
     const driver::capture capture = driver::capture_of(stream.get());
     if (capture.state == eager || capture.state == driver::stream_state::blocked) {
@@ -36,19 +36,19 @@ class resource_state : public allocation_loop {
     }
     if (pointer == nullptr || capture.state != capturing) return;
     const range block = live_block(pointer, bytes);
-    attach(*graph_lifetime::of(capture), block);
+    hold(*graph_lifetime::of(capture), block);
   }
 
-  void attach(CUgraph native, const void* pointer, std::size_t bytes) {
+  void attach(CUgraph native, const void* pointer, std::size_t bytes) final {
     if (pointer == nullptr) return;
     const range block = live_block(pointer, bytes);
     const auto active = device_.activate();
-    attach(*graph_lifetime::owned_by(native), block);
+    hold(*graph_lifetime::owned_by(native), block);
   }
 
-  void attach(graph& owner, const void* pointer, std::size_t bytes) {
+  void attach(graph& owner, const void* pointer, std::size_t bytes) final {
     const auto active = owner.activate();
-    if (pointer != nullptr) attach(*owner.lifetime_, live_block(pointer, bytes));
+    if (pointer != nullptr) hold(*owner.lifetime_, live_block(pointer, bytes));
   }
 
  protected:
@@ -165,19 +165,12 @@ class resource_state : public allocation_loop {
     return driver::context::of_or(stream.get(), device_.primary());
   }
 
- private:
-  template <class Step>
-  void keep_or_release(range lent, const Step& step) {
-    scope_guard give_back([&] { driver::guarded([&] { release(lent); }); });
-    step();
-    give_back.dismiss();
-  }
-
-  void attach(graph_lifetime& graph, range block) {
+  virtual void hold(graph_lifetime& graph, range block) {
     collect(a_few_batches);
     graphs_.attach(graph, block);
   }
 
+  /// What the stream has queued so far, outside any capture.
   prior_work work_on(stream_ref stream, const driver::capture& capture) {
     if (capture.state == eager) return prior_work(fence_on(stream));
     // Work from before a capture may be on this stream, or on the one on which the capture began.
@@ -192,6 +185,14 @@ class resource_state : public allocation_loop {
     prior_work work = pending_.awaited.work_on(stream, context, capture);
     if (*origin != stream) work.add(pending_.awaited.work_on(*origin, context, capture));
     return work;
+  }
+
+ private:
+  template <class Step>
+  void keep_or_release(range lent, const Step& step) {
+    scope_guard give_back([&] { driver::guarded([&] { release(lent); }); });
+    step();
+    give_back.dismiss();
   }
 
   void free_block(maybe_stream stream, range block) {

@@ -27,9 +27,9 @@ class bound_blocks {
  public:
   /// A block from what the stream has freed, or null. It never waits.
   [[gnu::always_inline]] void* reuse(stream_ref stream, std::size_t bytes, pool_id pool) {
-    if (bytes - 1 >= parts_.capacity) return nullptr;
+    if (bytes - 1 >= most_bytes.load(std::memory_order_relaxed)) return nullptr;
     driver::stream_id id;
-    if (pool == no_pool && driver::is_eager(cuda_, stream.get(), id)) [[likely]] {
+    if (pool == no_pool && is_eager(cuda_, stream, id)) [[likely]] {
       if (bound_lane* const own = lanes_.guess(id)) [[likely]] {
         const std::lock_guard lock(own->lock);
         if (own->stream == id && own->delayed.empty()) [[likely]] {
@@ -77,8 +77,9 @@ class bound_blocks {
     supply& source;
     miss_path& misses;
     observer* watcher;
-    std::size_t capacity;
   };
+
+  std::atomic<std::size_t> most_bytes{0};  // that `reuse` serves
 
   explicit bound_blocks(const arena_parts& parts)
       : parts_(parts),
@@ -161,7 +162,7 @@ class bound_blocks {
     const lane_user own(find_lane(stream, no_pool));
     if (!own) return;
     const relaxed_capture_scope relaxed;
-    lanes_.bequeath(driver::id_of_eager(stream.get()), fence_on(stream));
+    lanes_.bequeath(id_of_eager(stream), fence_on(stream));
   }
 
   /// A pool is open from its first allocation until this call.
@@ -305,7 +306,7 @@ class bound_blocks {
   bound_lane* find_lane(stream_ref stream, pool_id pool) {
     if (pool != no_pool) return lanes_.find(bound_lane_table::key_in(pool, stream.get()));
     driver::stream_id id = 0;
-    return driver::is_eager(cuda_, stream.get(), id) ? lanes_.find({no_pool, id}) : nullptr;
+    return is_eager(cuda_, stream, id) ? lanes_.find({no_pool, id}) : nullptr;
   }
 
   [[gnu::noinline]] void* reuse_generally(stream_ref stream, std::size_t bytes, pool_id pool) {
@@ -322,7 +323,7 @@ class bound_blocks {
     if (pool == no_pool && capture.state == driver::stream_state::capturing) {
       name.pool = pool_of(capture);
     } else if (pool == no_pool && capture.state == driver::stream_state::eager) {
-      name.stream = driver::id_of_eager(stream.get());
+      name.stream = id_of_eager(stream);
     } else if (pool == no_pool) {
       name.stream = lane::no_stream;
     }

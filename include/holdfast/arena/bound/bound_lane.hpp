@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <holdfast/arena/lane.hpp>
+#include <holdfast/arena/usage.hpp>
 #include <holdfast/core/statistics.hpp>
 #include <holdfast/pages/region_map.hpp>
 

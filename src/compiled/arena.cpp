@@ -1,0 +1,2 @@
+// See Note [Compiled].
+#include <holdfast/arena/make_arena.hpp>

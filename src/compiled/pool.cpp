@@ -1,0 +1,2 @@
+// See Note [Compiled].
+#include <holdfast/pool/make_pool.hpp>
