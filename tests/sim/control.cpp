@@ -23,6 +23,7 @@ struct injection {
   std::uint64_t countdown = 0;
   CUresult error = CUDA_SUCCESS;
   const char* failed = nullptr;
+  bool lasts = false;
 };
 
 constinit std::mutex lock;
@@ -44,6 +45,8 @@ CUresult admit(const char* name) {
   }
   if (m.shut_down) return CUDA_ERROR_DEINITIALIZED;
   block_if_asked(name);
+  if (injected.lasts && injected.failed != nullptr && matches(injected.failed, name))
+    return injected.error;
   const bool counts = injected.countdown > 0 && matches(injected.name, name);
   if (counts && --injected.countdown == 0) {
     injected.failed = the<std::set<std::string>>().emplace(unversioned(name)).first->c_str();
@@ -110,6 +113,7 @@ constexpr detail::controls controls{
     .set_peer_access = locked<change_peer_access>,
     .set_sticky_error = locked<change_error>,
     .fail = arm,
+    .keep_failing = [] { injected.lasts = true; },
     .failed_call = [] { return injected.failed; },
     .calls = locked<count_calls>,
     .live = locked<count_live>,
@@ -123,6 +127,7 @@ constexpr detail::controls controls{
     .blocked_calls = locked<count_blocked>,
     .set_waits_block_launches = locked<change_waits_block_launches>,
     .own_device_waits = [] { return own_thread.device_waits; },
+    .physical_address = locked<physical_address_of>,
 };
 
 }  // namespace

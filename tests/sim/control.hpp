@@ -42,6 +42,7 @@ struct controls {
   void (*set_peer_access)(bool);
   void (*set_sticky_error)(int, CUresult);
   void (*fail)(const char*, std::uint64_t, CUresult);
+  void (*keep_failing)();
   const char* (*failed_call)();
   std::uint64_t (*calls)(const char*);
   live_objects (*live)();
@@ -55,6 +56,7 @@ struct controls {
   std::size_t (*blocked_calls)();
   void (*set_waits_block_launches)(bool);
   std::uint64_t (*own_device_waits)();
+  std::uint64_t (*physical_address)(CUdeviceptr);
 };
 
 inline const controls* find_controls() {
@@ -112,6 +114,9 @@ inline void fail_named(const char* name, std::uint64_t n, CUresult error) {
 /// The same for calls of any name but `cuGetErrorName` and `cuGetErrorString`.
 inline void fail_call(std::uint64_t n, CUresult error) { fail_named(nullptr, n, error); }
 
+/// Once the armed failure has struck, that function fails on this thread until it is disarmed.
+inline void keep_failing() { detail::invoke<&detail::controls::keep_failing>(); }
+
 /// The call, without its suffix, that was failed since this thread last armed a failure, or null.
 inline const char* failed_call() { return detail::invoke<&detail::controls::failed_call>(); }
 
@@ -141,6 +146,12 @@ inline void set_waits_block_launches(bool block) {
 /// How often all threads have called `name`, or any function.
 inline std::uint64_t calls(const char* name = nullptr) {
   return detail::invoke<&detail::controls::calls>(name);
+}
+
+/// The same for every mapping of a byte of a page, and never that of another page. 0 if none is
+/// mapped.
+inline std::uint64_t physical_address(CUdeviceptr address) {
+  return detail::invoke<&detail::controls::physical_address>(address);
 }
 
 inline live_objects live() { return detail::invoke<&detail::controls::live>(); }

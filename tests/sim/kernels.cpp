@@ -40,6 +40,22 @@ task add_words(const kernel_arguments& given, std::size_t threads) {
   }};
 }
 
+task count_up(const kernel_arguments& given, std::size_t threads) {
+  return {.run = [given, count = std::min<std::size_t>(given.count, threads)](context& ctx) {
+    if (!is_backed(given.to, 4 * count, &ctx)) return CUDA_ERROR_ILLEGAL_ADDRESS;
+    auto* words = static_cast<std::uint32_t*>(host_pointer(given.to));
+    auto* wrong = static_cast<std::uint32_t*>(host_pointer(given.from));
+    for (std::uint32_t i = 0; i < count; ++i) {
+      if (wrong == nullptr) {
+        words[i] = given.addend + i;
+      } else if (words[i] != given.addend + i) {
+        std::atomic_ref(*wrong).store(1);
+      }
+    }
+    return CUDA_SUCCESS;
+  }};
+}
+
 task spin_until_set(const kernel_arguments& given, std::size_t /*threads*/) {
   return {.gate = [word = static_cast<std::uint32_t*>(host_pointer(given.to))] {
     return std::atomic_ref(*word).load() != 0;
@@ -52,7 +68,7 @@ struct kernel {
   task (*bind)(const kernel_arguments&, std::size_t threads);
 };
 
-constexpr std::array kernels{kernel{"add_words", 4, add_words},
+constexpr std::array kernels{kernel{"add_words", 4, add_words}, kernel{"count_up", 4, count_up},
                              kernel{"spin_until_set", 1, spin_until_set}};
 
 // A function's handle is its place in `kernels`, counted from 1.

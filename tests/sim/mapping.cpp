@@ -119,6 +119,13 @@ bool is_reserved(CUdeviceptr address, std::size_t size) {
   return size <= length && address - start <= length - size;
 }
 
+std::uint64_t physical_address_of(CUdeviceptr address) {
+  const auto* found = find_region(address);
+  if (found == nullptr || found->second.type != region::kind::mapped) return 0;
+  const off_t offset = std::static_pointer_cast<physical>(found->second.pages)->offset;
+  return granularity + static_cast<std::uint64_t>(offset) + (address - found->first);
+}
+
 void count_reservations(live_objects& live) {
   live.physical_handles = address_space().handles.size();
   for (const auto& [address, size] : address_space().reservations)

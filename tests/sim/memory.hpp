@@ -66,6 +66,7 @@ void free_pool_block_now(CUdeviceptr address);
 void shrink_pools();
 
 void count_regions(live_objects& live);
+std::uint64_t physical_address_of(CUdeviceptr address);
 void count_reservations(live_objects& live);
 void count_pools(live_objects& live);
 

@@ -31,6 +31,30 @@ constexpr const char* ptx = R"(
   st.u32 [%to], %word;
   ret;
 }
+.visible .entry count_up(.param .u64 words, .param .u64 wrong, .param .u32 first, .param .u32 count) {
+  .reg .pred %p;
+  .reg .b32 %block, %width, %lane, %index, %count, %wanted, %found;
+  .reg .b64 %at, %wrong;
+  mov.u32 %block, %ctaid.x;
+  mov.u32 %width, %ntid.x;
+  mov.u32 %lane, %tid.x;
+  mad.lo.u32 %index, %block, %width, %lane;
+  ld.param.u32 %count, [count];
+  setp.ge.u32 %p, %index, %count;
+  @%p ret;
+  ld.param.u64 %at, [words];
+  ld.param.u64 %wrong, [wrong];
+  ld.param.u32 %wanted, [first];
+  mad.wide.u32 %at, %index, 4, %at;
+  add.u32 %wanted, %wanted, %index;
+  setp.eq.u64 %p, %wrong, 0;
+  @%p st.u32 [%at], %wanted;
+  @%p ret;
+  ld.u32 %found, [%at];
+  setp.ne.u32 %p, %found, %wanted;
+  @%p st.volatile.u32 [%wrong], 1;
+  ret;
+}
 .visible .entry spin_until_set(.param .u64 flag) {
   .reg .pred %unset;
   .reg .b32 %word;
@@ -45,6 +69,7 @@ again:
 
 struct kernels {
   CUfunction add_words = nullptr;
+  CUfunction count_up = nullptr;
   CUfunction spin_until_set = nullptr;
 };
 
@@ -54,10 +79,18 @@ const kernels& loaded() {
     kernels found;
     CU(cuModuleLoadData(&module, ptx));
     CU(cuModuleGetFunction(&found.add_words, module, "add_words"));
+    CU(cuModuleGetFunction(&found.count_up, module, "count_up"));
     CU(cuModuleGetFunction(&found.spin_until_set, module, "spin_until_set"));
     return found;
   }();
   return functions;
+}
+
+void launch_over_words(CUfunction kernel, stream_ref stream, const void* first, const void* second,
+                       std::uint32_t value, std::uint32_t count) {
+  std::array<void*, 4> arguments{&first, &second, &value, &count};
+  CU(cuLaunchKernel(kernel, (count + 255) / 256, 1, 1, 256, 1, 1, 0, stream.get(), arguments.data(),
+                    nullptr));
 }
 
 }  // namespace
@@ -72,9 +105,16 @@ void launch_spin(stream_ref stream, const std::uint32_t* flag) {
 
 void launch_add(stream_ref stream, void* to, const void* from, std::uint32_t addend,
                 std::uint32_t count) {
-  std::array<void*, 4> arguments{&to, &from, &addend, &count};
-  CU(cuLaunchKernel(loaded().add_words, (count + 255) / 256, 1, 1, 256, 1, 1, 0, stream.get(),
-                    arguments.data(), nullptr));
+  launch_over_words(loaded().add_words, stream, to, from, addend, count);
+}
+
+void launch_count(stream_ref stream, void* words, std::uint32_t first, std::uint32_t count) {
+  launch_over_words(loaded().count_up, stream, words, nullptr, first, count);
+}
+
+void launch_check_count(stream_ref stream, const void* words, std::uint32_t first,
+                        std::uint32_t count, std::uint32_t* wrong) {
+  launch_over_words(loaded().count_up, stream, words, wrong, first, count);
 }
 
 }  // namespace holdfast::test

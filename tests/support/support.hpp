@@ -123,6 +123,11 @@ void load_kernels();
 /// `to[i] = from[i] + addend` for `count` 32-bit words.
 void launch_add(stream_ref stream, void* to, const void* from, std::uint32_t addend,
                 std::uint32_t count);
+/// `words[i] = first + i` for `count` 32-bit words.
+void launch_count(stream_ref stream, void* words, std::uint32_t first, std::uint32_t count);
+/// Sets the pinned word `wrong` unless the words are as `launch_count` leaves them.
+void launch_check_count(stream_ref stream, const void* words, std::uint32_t first,
+                        std::uint32_t count, std::uint32_t* wrong);
 /// A kernel that runs until the pinned word is set.
 void launch_spin(stream_ref stream, const std::uint32_t* flag);
 
