@@ -29,9 +29,7 @@ recording load(const std::string& path) {
     for (const std::string& note : trace.notes) std::cerr << "note: " << note << '\n';
     return trace;
   } catch (const parse_error& e) {
-    const bool packed = path.ends_with(".xz") || path.ends_with(".gz") || path.ends_with(".zst");
-    throw std::runtime_error(shown_name(path) + ": " +
-                             (packed ? "unpack the trace first, or pipe it in as -" : e.what()));
+    throw std::runtime_error(shown_name(path) + ": " + e.what());
   }
 }
 

@@ -177,6 +177,10 @@ recording read(std::istream& input) {
     calls.add(decoded, *row);
   }
   recording result = std::move(calls).finish();
+  if (layout.titles() != 0) {
+    result.notes.push_back("Rows left out before the header: " + std::to_string(layout.titles()) +
+                           ".");
+  }
   if (cut_line != 0) {
     result.notes.push_back("The file stops inside the row on line " + std::to_string(cut_line) +
                            ", which is left out.");

@@ -31,38 +31,30 @@ struct entry {
 
 class row_format {
  public:
-  /// Consumes the version row, if there is one, and the header.
+  /// Consumes the title rows and the version row, if there are any, and the header.
   explicit row_format(csv_rows& rows) {
-    try {
-      row_ = rows.next();
-    } catch (const parse_error& e) {  // Quotes look stray beside any other separator.
-      throw not_a_trace(e.line());
-    }
+    constexpr std::size_t most_titles = 20;
+    row_ = rows.next(csv_rows::part::head);
     if (row_ == nullptr) throw parse_error(1, "the file is empty");
-    if (same_word(row_->fields[0], "holdfast-trace")) {
-      const std::string version = row_->fields.size() > 1 ? row_->fields[1] : "";
-      if (version != "1") refuse("this program reads format version 1, not " + quote(version));
-      const std::size_t line = row_->line;
-      row_ = rows.next();
-      if (row_ == nullptr) throw parse_error(line + 1, "the header is missing");
-      if (find_columns(holdfast_columns)) return;
-      refuse("expected the header " + join(holdfast_columns));
-    } else if (find_columns(three_columns)) {
-      source_ = format::three_column;
-    } else if (find_columns(rmm_columns)) {
-      source_ = format::rmm;
-    } else {
-      throw not_a_trace(row_->line);
+    const std::size_t first_line = row_->line;
+    while (!read_header(rows)) {
+      row_ = rows.next(csv_rows::part::head);
+      if (row_ != nullptr && ++titles_ <= most_titles) continue;
+      throw parse_error(first_line, "expected a header, which is holdfast-trace,1 or " +
+                                        join(three_columns) + " or " + join(rmm_columns));
     }
+    separator_ = rows.separator();
   }
 
+  std::size_t titles() const { return titles_; }
   format source() const { return source_; }
 
   /// Whether a row that `decode` refused may be one that its writer did not finish.
   bool cut_off(const csv_row& row) const {
     const std::string_view last = row.fields.back();
     if (row.open_quote) {  // A stray quote would have swallowed whole rows.
-      return std::cmp_less(std::ranges::count(last.substr(last.find('\n')), ','), width_ - 1);
+      return std::cmp_less(std::ranges::count(last.substr(last.find('\n')), separator_),
+                           width_ - 1);
     }
     if (row.ended || row.fields.size() > width_) return false;
     const bool lacks_last_number = source_ != format::holdfast && (last.empty() || last == "0x");
@@ -90,6 +82,39 @@ class row_format {
   static constexpr auto three_columns = std::to_array<std::string_view>({"op", "id", "bytes"});
   static constexpr auto rmm_columns =
       std::to_array<std::string_view>({"Thread", "Time", "Action", "Pointer", "Size", "Stream"});
+
+  /// False for a title.
+  bool read_header(csv_rows& rows) {
+    if (same_word(row_->fields[0], "holdfast-trace")) {
+      const std::string version = row_->fields.size() > 1 ? row_->fields[1] : "";
+      if (version != "1") refuse("this program reads format version 1, not " + quote(version));
+      const std::size_t line = row_->line;
+      row_ = rows.next(csv_rows::part::head);
+      if (row_ == nullptr) throw parse_error(line + 1, "the header is missing");
+      if (find_columns(holdfast_columns)) return true;
+      refuse("expected the header " + join(holdfast_columns));
+    }
+    source_ = format::three_column;
+    if (find_columns(three_columns)) return true;
+    source_ = format::rmm;
+    if (find_columns(rmm_columns)) return true;
+    source_ = format::holdfast;
+    if (find_columns(holdfast_columns)) return true;
+    for (const names wanted : {names(holdfast_columns), names(rmm_columns), names(three_columns)}) {
+      refuse_if_nearly(wanted);
+    }
+    return false;
+  }
+
+  void refuse_if_nearly(names wanted) const {
+    const auto is_amiss = [&](std::string_view name) { return count_of(name) != 1; };
+    if (std::ranges::count_if(wanted, is_amiss) != 1) return;
+    refuse("the header needs exactly one column " + quote(*std::ranges::find_if(wanted, is_amiss)));
+  }
+
+  std::ptrdiff_t count_of(std::string_view name) const {
+    return std::ranges::count_if(row_->fields, [&](const auto& f) { return same_word(f, name); });
+  }
 
   entry decode_holdfast() const {
     enum : std::uint8_t { time, thread, stream, capture, op, address, bytes, align, held, label };
@@ -126,7 +151,7 @@ class row_format {
     e.op = operation_in(action,
                         std::to_array<std::string_view>({"allocate", "free", "allocate failure"}));
     e.thread = number(thread);
-    e.key = text(pointer) == "(nil)" ? 0 : number(pointer, 16);  // printf's null pointer
+    e.key = number(pointer, 16);
     e.bytes = number(size);
     e.stream = number(stream, 16);
 
@@ -144,7 +169,8 @@ class row_format {
 
   std::int64_t time_of_day(std::size_t column) const {
     const std::string_view s = text(column);
-    if (s.size() >= 8 && s[2] == ':' && s[5] == ':' && (s.size() == 8 || s[8] == '.')) {
+    if (s.size() >= 8 && s[2] == ':' && s[5] == ':' &&
+        (s.size() == 8 || s[8] == '.' || s[8] == ',')) {
       std::string digits(s.substr(std::min<std::size_t>(9, s.size())));
       digits.resize(9, '0');
       const auto hours = parse(s.substr(0, 2)), minutes = parse(s.substr(3, 2));
@@ -168,6 +194,7 @@ class row_format {
 
   std::uint64_t number(std::size_t column, int base = 10) const {
     std::string_view digits = text(column);
+    if (base == 16 && same_word(digits, "(nil)")) return 0;  // printf's null pointer
     if (base == 16 && same_word(digits.substr(0, 2), "0x")) digits.remove_prefix(2);
     if (const auto value = parse(digits, base)) return *value;
     refuse_field(column, base == 16 ? "a 64-bit hexadecimal number"
@@ -187,7 +214,7 @@ class row_format {
     const auto& fields = row_->fields;
     for (std::size_t i = 0; i < wanted.size(); ++i) {
       const auto is_wanted = [&](const std::string& f) { return same_word(f, wanted[i]); };
-      if (std::ranges::count_if(fields, is_wanted) != 1) return false;
+      if (count_of(wanted[i]) != 1) return false;
       position_[i] =
           static_cast<std::size_t>(std::ranges::find_if(fields, is_wanted) - fields.begin());
     }
@@ -218,11 +245,6 @@ class row_format {
     return shown + (value.size() > 40 ? "...'" : "'");
   }
 
-  static parse_error not_a_trace(std::size_t line) {
-    return {line, "expected comma-separated UTF-8 that starts with holdfast-trace,1 or " +
-                      join(three_columns) + " or " + join(rmm_columns)};
-  }
-
   [[noreturn]] void refuse(const std::string& problem) const {
     throw parse_error(row_->line, problem);
   }
@@ -236,6 +258,8 @@ class row_format {
   names columns_;
   std::array<std::size_t, holdfast_columns.size()> position_{};
   std::size_t width_ = 0;
+  std::size_t titles_ = 0;
+  char separator_ = ',';
   std::optional<std::int64_t> previous_time_;
   std::int64_t elapsed_ = 0;
 };

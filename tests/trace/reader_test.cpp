@@ -106,6 +106,24 @@ TEST(TraceReader, LineEndingsMarksAndEmptyRowsChangeNothing) {
   EXPECT_EQ(read_text(replace_all(fixture("version_1.csv"), "\n", "\r\n")).labels[2], "two\nlines");
 }
 
+TEST(TraceReader, SeparatorsTitlesAndCapitalsChangeNothing) {
+  for (const char* name : {"version_1.csv", "three_columns.csv", "rmm.csv"}) {
+    const std::string text = replace_all(fixture(name), "weights,", "weights");
+    const std::string expected = contents(read_text(text));
+    for (const char* separator : {",", ";", "\t"}) {
+      for (const char* title : {"", "sep=;\n", "Run 7, on the 5\" card\n\n\"a;b\",,\n"}) {
+        const std::string variant = title + replace_all(text, ",", separator);
+        EXPECT_EQ(contents(read_text(variant)), expected) << variant;
+      }
+    }
+  }
+  const recording trace = read_text(
+      "My log\n\"THREAD\";\"TIME\";\"ACTION\";\"POINTER\";\"SIZE\";\"STREAM\";\"a, b\"\n"
+      "1;12:00:00,0;ALLOCATE;0X100;8;(NIL);\n1;12:00:00,5;ALLOCATE FAILURE;(NIL);8;0;\n");
+  EXPECT_EQ(trace.nanoseconds, (numbers{0, 500'000'000}));
+  EXPECT_EQ(trace.notes, texts{"Rows left out before the header: 1."});
+}
+
 TEST(TraceReader, FindsColumnsByName) {
   const recording trace = read_text("Bytes,remark,OP,id\n300,\"a, b\",alloc,9\n");
   EXPECT_EQ(trace.peak_live_bytes, 300U);
@@ -117,8 +135,12 @@ TEST(TraceReader, BadRowsGetTheirLine) {
   const std::string rmm = "Thread,Time,Action,Pointer,Size,Stream\n";
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"", "line 1: the file is empty"},
-      {"\nop;id;bytes\n", "line 2: expected comma-separated"},
-      {"\"op\";\"id\";\"bytes\"\n", "line 1: expected comma-separated"},
+      {"\nop id bytes\nalloc 1 5\n", "line 2: expected a header"},
+      {"title\nop,id,size\n", "line 2: the header needs exactly one column 'bytes'"},
+      {"\x1f\x8b\x08", "line 1: this is compressed with gzip; pipe `gzip -dc FILE`"},
+      {"\x28\xb5\x2f\xfd", "line 1: this is compressed with zstd"},
+      {"\xff\xfeo", "line 1: this is UTF-16"},
+      {"op;id;bytes\nalloc,1,5\n", "line 2: expected 3 fields, found 1"},
       {"holdfast-trace,2\n", "line 1: this program reads format version 1, not '2'"},
       {"holdfast-trace,1\nop,id,bytes\n", "line 2: expected the header time,"},
       {three + "alloc,2\n", "line 4: expected 3 fields, found 2"},
