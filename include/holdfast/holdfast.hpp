@@ -9,6 +9,7 @@
 #include <holdfast/container/growable_buffer.hpp>
 #include <holdfast/core/event.hpp>
 #include <holdfast/core/stream.hpp>
+#include <holdfast/default_resource.hpp>
 #include <holdfast/graph/graph.hpp>
 #include <holdfast/graph/graph_memory.hpp>
 #include <holdfast/graph/scratch_group.hpp>

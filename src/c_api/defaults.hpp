@@ -1,18 +1,13 @@
-// The default resource of each device, once in a process.
-//
-// Note [Nothing is destroyed at exit]
-// Frees arrive from static destructors, from threads that outlive main and from an interpreter's
-// shutdown, in any order with the driver's own end. So no default is ever destroyed, and no global
-// in this library has a destructor. The operating system takes the memory back.
+// The default resources as C's handles. See Note [Nothing is destroyed at exit].
 #pragma once
 
-#include <cstddef>
+#include <holdfast/container/default_slot.hpp>
 
 #include "resource.hpp"
 
 namespace holdfast::c_api {
 
-inline constexpr std::size_t most_devices = 256;
+using detail::most_devices;
 
 holdfast_resource& default_of(int device);
 void replace_default(holdfast_resource& next);

@@ -91,6 +91,7 @@ class erased final : public holdfast_resource {
   int device() const noexcept override { return inner_.device(); }
   bool alive() const noexcept override { return inner_.alive(); }
   bool is_pool() const noexcept override { return !is_arena; }
+  any_device_resource shared() const override { return any_device_resource(inner_); }
 
   detail::arena_state& arena() override {
     if constexpr (is_arena) {

@@ -75,10 +75,15 @@ std::unique_ptr<holdfast_resource> make_resource(const holdfast_options& options
   }
 }
 
-std::unique_ptr<holdfast_resource> make_frameworks_pinned_arena(int device) {
-  arena_options options{.shared_with_forks = true};
-  if (device != HOLDFAST_CURRENT_DEVICE) options.device = device;
-  return erase(pinned_arena(options));
+std::unique_ptr<holdfast_resource> adopt(const any_device_resource& source) {
+  if (const auto* held = source.target<device_arena>()) return erase(*held);
+  if (const auto* held = source.target<pinned_arena>()) return erase(*held);
+  if (const auto* held = source.target<managed_arena>()) return erase(*held);
+  if (const auto* held = source.target<device_pool>()) return erase(*held);
+  if (const auto* held = source.target<managed_pool>()) return erase(*held);
+  throw std::invalid_argument(
+      "holdfast: C and Python cannot use the default that C++ has set; it must be a plain arena or "
+      "pool");
 }
 
 }  // namespace holdfast::c_api

@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <memory>
 
-#include <holdfast/core/resource.hpp>
+#include <holdfast/container/any_resource.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 class arena_state;
@@ -32,6 +32,8 @@ struct holdfast_resource {
   virtual int device() const noexcept = 0;
   virtual bool alive() const noexcept = 0;
   virtual bool is_pool() const noexcept = 0;
+  /// The same resource for C++, untraced.
+  virtual holdfast::any_device_resource shared() const = 0;
 
   /// Where bound blocks come from. A pool gets an arena in front of it at the first call.
   virtual holdfast::detail::arena_state& arena() = 0;
@@ -47,8 +49,8 @@ struct holdfast_resource {
 namespace holdfast::c_api {
 
 std::unique_ptr<holdfast_resource> make_resource(const holdfast_options& options);
-/// A data loader's forked workers may read what was pinned before, as with the driver's own memory.
-std::unique_ptr<holdfast_resource> make_frameworks_pinned_arena(int device);
+/// A handle to a resource that C++ made.
+std::unique_ptr<holdfast_resource> adopt(const any_device_resource& source);
 
 inline holdfast_statistics to_c(const statistics& now) noexcept {
   return {.used_bytes = now.used_bytes,

@@ -5,6 +5,8 @@
 #include <thread>
 #include <vector>
 
+#include <holdfast/holdfast.hpp>
+
 #include "helpers.hpp"
 
 namespace holdfast::test {
@@ -96,6 +98,34 @@ TEST(CDefaults, TheLibrarysFirstUseSparesACapture) {
     });
     EXPECT_EQ(graph.node_count(), 0);
     EXPECT_EQ(thread_capture_mode(), CU_STREAM_CAPTURE_MODE_GLOBAL);
+  });
+}
+
+TEST(CDefaults, CppHasTheSameOnesWhoeverAsksFirst) {
+  for (const bool c_is_first : {false, true}) {
+    in_fresh_process([&] {
+      if (c_is_first) succeed(holdfast_set_default(create(HOLDFAST_DEVICE, HOLDFAST_POOL).get()));
+      const buffer<char> device(CU_STREAM_LEGACY, default_resource(), mib);
+      const pinned_buffer<char> host(CU_STREAM_LEGACY, default_pinned_resource(), 2 * mib);
+      holdfast_resource* pinned = nullptr;
+      succeed(holdfast_default_pinned(&pinned));
+      EXPECT_EQ(stats_of(default_of(0)).used_bytes, mib);
+      EXPECT_EQ(stats_of(pinned).used_bytes, 2 * mib);
+      EXPECT_EQ(default_resource().target<device_pool>() != nullptr, c_is_first);
+      EXPECT_TRUE(throws_saying<error>([] { set_default_resource(device_arena()); }, "live"));
+    });
+  }
+}
+
+TEST(CDefaults, CppMaySetAnyResourceAndCUsesThePlainOnes) {
+  in_fresh_process([] {
+    holdfast_resource* found = nullptr;
+    set_default_resource(checking(device_arena()));
+    EXPECT_EQ(holdfast_default(0, &found), HOLDFAST_INVALID_ARGUMENT);
+    const managed_arena chosen;
+    set_default_resource(chosen);
+    allocate(default_of(0), nullptr, mib);
+    EXPECT_EQ(chosen.stats().used_bytes, mib);
   });
 }
 

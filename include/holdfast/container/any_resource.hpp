@@ -36,6 +36,9 @@ concept foreign_resource = !requires { std::remove_reference_t<R>::kind; } &&
 template <class R, memory_kind Kind>
 concept erasable = resource_for<std::remove_cvref_t<R>, Kind> || foreign_resource<R, Kind>;
 
+template <memory_kind>
+class default_slot;
+
 // Room for a handle under one adaptor. A larger resource is shared on the heap.
 struct alignas(void*) resource_slot {
   std::array<std::byte, 4 * sizeof(void*)> bytes;
@@ -71,6 +74,14 @@ struct resource_operations {
 
 [[noreturn, gnu::cold]] inline void lacks(const char* member) {
   throw error(CUDA_ERROR_NOT_SUPPORTED, std::string("this resource has no `") + member + "`");
+}
+
+/// Runs a step that calls optional members, and ends it quietly at one that the resource lacks.
+template <class Step>
+void if_offered(const Step& step) try {
+  step();
+} catch (const error& failure) {
+  if (failure.code() != CUDA_ERROR_NOT_SUPPORTED) throw;
 }
 
 template <class Result, class Wanted>
@@ -295,6 +306,7 @@ class any_resource {
  private:
   template <memory_kind>
   friend class any_resource;
+  friend class detail::default_slot<Kind>;
 
   const detail::resource_operations* operations_;
   mutable detail::resource_slot slot_;

@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <type_traits>
 
-#include <holdfast/core/stream_ref.hpp>
+#include <holdfast/container/any_resource.hpp>
 #include <holdfast/driver/device.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
@@ -36,7 +36,8 @@ class kept_stream {
       return;
     }
     context_ = driver::current_context();
-    if (context_ == nullptr) context_ = context_of(source);
+    if (context_ != nullptr) return;
+    if_offered([&] { context_ = driver::device(source.device()).primary().get(); });
   }
 
   /// No handle names another thread's stream, but the legacy stream is ordered with it both ways.
@@ -77,17 +78,6 @@ class kept_stream {
   static long this_thread() noexcept {
     static thread_local const long id = syscall(SYS_gettid);
     return id;
-  }
-
-  // Null for a resource that does not know its device.
-  template <class R>
-  static CUcontext context_of(const R& source) {
-    try {
-      return driver::device(source.device()).primary().get();
-    } catch (const error& failure) {
-      if (failure.code() != CUDA_ERROR_NOT_SUPPORTED) throw;
-      return nullptr;
-    }
   }
 
   stream_ref stream_ = CU_STREAM_LEGACY;
