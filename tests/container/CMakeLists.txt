@@ -1,2 +1,2 @@
-holdfast_test(container any_resource_test.cpp buffer_test.cpp)
+holdfast_test(container any_resource_test.cpp buffer_test.cpp growable_buffer_test.cpp)
 set_target_properties(holdfast_container_test PROPERTIES UNITY_BUILD ON)

@@ -215,6 +215,13 @@ TEST_F(Buffer, APerThreadStreamStaysThatOfTheThreadThatGaveIt) {
   EXPECT_TRUE(holds(block, mib, 2));
 }
 
+TEST_F(Buffer, KeepsItsStreamsId) {
+  buffer<int> numbers(s, gpu);
+  EXPECT_EQ(numbers.stream().known_id(), stream_ref(s).known_id());
+  numbers.set_stream(stream_ref(other));
+  EXPECT_EQ(numbers.stream().known_id(), stream_ref(other).known_id());
+}
+
 TEST_F(Buffer, HonoursTheAlignmentOfItsElements) {
   struct alignas(8192) page {};
   const buffer<char> before(s, gpu, 1);

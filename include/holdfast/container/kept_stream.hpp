@@ -20,6 +20,9 @@ struct lasting_stream : stream_ref {
   template <class Owner>
     requires(!std::is_copy_constructible_v<Owner>)
   lasting_stream(const Owner&& dies_before_the_container) = delete;
+
+ private:
+  using stream_ref::get;  // or a `stream_ref` would be made from the handle, and lose the id
 };
 
 /// A default stream's handle means another stream in every context, so this remembers the context:
