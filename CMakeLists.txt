@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(holdfast VERSION 0.1.0 LANGUAGES CXX
+project(holdfast VERSION 0.2.0 LANGUAGES NONE
         DESCRIPTION "Fast CUDA memory resources that never break a graph capture")
 
 option(HOLDFAST_BUILD_TESTS "Build the tests" OFF)
@@ -10,19 +10,20 @@ option(HOLDFAST_BUILD_C_API "Build libholdfast, the C ABI" OFF)
 option(HOLDFAST_REQUIRE_GPU "Fail, rather than simulate, where there is no GPU" OFF)
 option(HOLDFAST_INSTALL "Generate install rules" ${PROJECT_IS_TOP_LEVEL})
 
+# This comes before C++ is enabled, to see which languages a parent project has.
+include(cmake/holdfast-compiled.cmake)
+holdfast_add_compiled(${PROJECT_SOURCE_DIR}/src/compiled)
+
+enable_language(CXX)
 include(GNUInstallDirs)
 include(cmake/holdfast-cuda-headers.cmake)
 
 add_library(holdfast INTERFACE)
 add_library(holdfast::holdfast ALIAS holdfast)
-target_compile_features(holdfast INTERFACE cxx_std_20)
 target_include_directories(holdfast INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(holdfast INTERFACE holdfast::cuda_headers)
-
-include(cmake/holdfast-compiled.cmake)
-holdfast_add_compiled(${PROJECT_SOURCE_DIR}/src/compiled)
 
 include(cmake/development.cmake)
 

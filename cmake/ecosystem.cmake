@@ -64,11 +64,6 @@ if(HOLDFAST_WITH_NVCC)
     set(CMAKE_CUDA_COMPILER ${HOLDFAST_NVCC} CACHE FILEPATH "The CUDA compiler")
   endif()
   enable_language(CUDA)
-  set(CMAKE_CUDA_STANDARD 20)
-  set(CMAKE_CUDA_EXTENSIONS OFF)
-  if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION) # CMake knows it from 3.25.2
-    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-  endif()
 endif()
 
 # Gives a target's .cu files the chosen CCCL, ahead of the one that nvcc adds by itself.

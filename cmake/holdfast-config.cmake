@@ -1,2 +1,6 @@
 include("${CMAKE_CURRENT_LIST_DIR}/holdfast-cuda-headers.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/holdfast-targets.cmake")
+if(CMAKE_CXX_COMPILER_LOADED OR CMAKE_CUDA_COMPILER_LOADED)
+  include("${CMAKE_CURRENT_LIST_DIR}/holdfast-compiled.cmake")
+  holdfast_add_compiled("${CMAKE_CURRENT_LIST_DIR}/compiled")
+endif()

@@ -1,5 +1,6 @@
-# Defines holdfast::cuda_headers: cuda.h and what dlopen and std::thread need. FindCUDAToolkit is
-# not used because it fails without nvcc and the CUDA runtime, and holdfast needs neither.
+# Defines holdfast::cuda_headers: cuda.h, C++20, and what dlopen and std::thread need.
+# FindCUDAToolkit is not used because it fails without nvcc and the CUDA runtime, and holdfast needs
+# neither. FindThreads fails in a project that has only CUDA.
 if(TARGET holdfast::cuda_headers)
   return()
 endif()
@@ -22,7 +23,15 @@ if(NOT HOLDFAST_CUDA_INCLUDE_DIR)
                       "or set HOLDFAST_CUDA_INCLUDE_DIR to the folder that holds cuda.h.")
 endif()
 
-find_package(Threads REQUIRED)
 add_library(holdfast::cuda_headers INTERFACE IMPORTED GLOBAL)
 target_include_directories(holdfast::cuda_headers INTERFACE "${HOLDFAST_CUDA_INCLUDE_DIR}")
-target_link_libraries(holdfast::cuda_headers INTERFACE ${CMAKE_THREAD_LIBS_INIT} ${CMAKE_DL_LIBS})
+target_link_libraries(holdfast::cuda_headers INTERFACE pthread ${CMAKE_DL_LIBS})
+
+# Asking for a language that the consumer has not enabled is an error.
+target_compile_features(holdfast::cuda_headers INTERFACE $<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_20>)
+if(CMAKE_VERSION VERSION_LESS 3.25.2)  # which first knows that nvcc has C++20
+  target_compile_options(holdfast::cuda_headers INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
+else()
+  target_compile_features(holdfast::cuda_headers INTERFACE
+    $<$<BOOL:$<CUDA_COMPILER_ID>>:cuda_std_20>)
+endif()

@@ -1,7 +1,7 @@
 # holdfast_example(<name> <source>) builds an example, and runs it as a test on the best driver.
 function(holdfast_example name source)
   add_executable(${name} ${source})
-  target_link_libraries(${name} PRIVATE holdfast::holdfast)
+  target_link_libraries(${name} PRIVATE holdfast::compiled)
   holdfast_link_driver(${name})
   holdfast_warnings(${name})
   add_test(NAME example.${name} COMMAND ${HOLDFAST_ON_BEST} $<TARGET_FILE:${name}>)

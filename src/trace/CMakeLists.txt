@@ -35,7 +35,7 @@ add_executable(holdfast-trace main.cpp page.cpp replay.cpp)
 target_include_directories(holdfast-trace SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_definitions(holdfast-trace PRIVATE HOLDFAST_TRACE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(holdfast-trace PRIVATE
-  holdfast::holdfast holdfast_trace_reader CLI11::CLI11 nlohmann_json::nlohmann_json)
+  holdfast::compiled holdfast_trace_reader CLI11::CLI11 nlohmann_json::nlohmann_json)
 holdfast_warnings(holdfast-trace)
 if(HOLDFAST_INSTALL)
   install(TARGETS holdfast-trace)

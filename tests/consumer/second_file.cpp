@@ -7,3 +7,8 @@
   graph.launch(stream);
   return host.allocate_sync(4096);
 }
+
+[[gnu::visibility("default")]] holdfast::buffer<char> from_the_default(
+    holdfast::stream_ref stream) {
+  return {stream, holdfast::default_resource(), 1};
+}
