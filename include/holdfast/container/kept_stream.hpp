@@ -17,7 +17,7 @@ struct lasting_stream : stream_ref {
   using stream_ref::stream_ref;
   lasting_stream(stream_ref stream) noexcept : stream_ref(stream) {}
 
-  template <class Owner>
+  template <has_stream Owner>
     requires(!std::is_copy_constructible_v<Owner>)
   lasting_stream(const Owner&& dies_before_the_container) = delete;
 
