@@ -6,14 +6,13 @@ warms up and does not count. Every measurement starts with empty caches.
 
 import argparse
 import gc
-import json
 import random
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from workers import ALLOCATORS, Worker, call_all, machine, spread, stop
+from workers import ALLOCATORS, Worker, call_all, machine, save, spread, stop
 
 import holdfast
 
@@ -180,9 +179,7 @@ def main() -> None:
             cells = (spread(each, 2 if max(each) < 100 else 0) for each in samples.values())
             print(f"{figure:38}" + "".join(f"{cell:>30}" for cell in cells), flush=True)
     stop(workers)
-    if args.json:
-        with open(args.json, "w") as file:
-            json.dump({"gpu": gpu, "results": results}, file, indent=1)
+    save(args.json, gpu, results)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ A sample is the mean step of one pass in one process.
 import argparse
 import functools
 import gc
-import json
 import random
 import statistics
 import time
@@ -16,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from workers import ALLOCATORS, Worker, call_all, machine, spread, stop
+from workers import ALLOCATORS, Worker, call_all, machine, save, spread, stop
 
 Workload = tuple[Any, Callable[[random.Random], Any]]  # a model, and its loss on a random batch
 
@@ -142,9 +141,7 @@ def main() -> None:
         results[workload] = measure(workers, workload, args.shapes, args.passes)
         report(workload, results[workload])
     stop(workers)
-    if args.json:
-        with open(args.json, "w") as file:
-            json.dump({"gpu": gpu, "results": results}, file, indent=1)
+    save(args.json, gpu, results)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A process for each allocator, since a process can have only one."""
 
+import json
 import multiprocessing
 import os
 import statistics
@@ -66,6 +67,13 @@ def stop(workers: Sequence[Worker]) -> None:
 
 def machine() -> str:
     return f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
+
+
+def save(path: str | None, gpu: str, results: object) -> None:
+    """Writes the results as JSON, if there is a path."""
+    if path:
+        with open(path, "w") as file:
+            json.dump({"gpu": gpu, "results": results}, file, indent=1)
 
 
 def spread(samples: Sequence[float], digits: int) -> str:
