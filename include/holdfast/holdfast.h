@@ -30,6 +30,16 @@ HOLDFAST_API int holdfast_last_driver_error(void);
 typedef void (*holdfast_diagnostic_handler)(int is_error, const char* message, size_t length);
 HOLDFAST_API void holdfast_set_diagnostic_handler(holdfast_diagnostic_handler handler);
 
+/* Budgets */
+
+/* Bounds the sum of its arenas' reserved bytes. */
+typedef struct holdfast_budget holdfast_budget;
+
+HOLDFAST_API holdfast_status holdfast_budget_create(size_t bytes, holdfast_budget** budget);
+/* Its arenas go on sharing the bound. Does nothing for null. */
+HOLDFAST_API void holdfast_budget_destroy(holdfast_budget* budget);
+HOLDFAST_API holdfast_status holdfast_budget_reserved(const holdfast_budget* budget, size_t* bytes);
+
 /* Resources */
 
 typedef struct holdfast_resource holdfast_resource;
@@ -46,11 +56,12 @@ enum { HOLDFAST_CURRENT_DEVICE = -1 };
 
 /* All zeros ask for a device arena on device 0. */
 typedef struct holdfast_options {
-  int memory;          /* HOLDFAST_DEVICE, HOLDFAST_PINNED or HOLDFAST_MANAGED */
-  int strategy;        /* HOLDFAST_ARENA, HOLDFAST_POOL or HOLDFAST_CLASSIC_ARENA */
-  int device;          /* an ordinal, or HOLDFAST_CURRENT_DEVICE */
-  size_t limit;        /* in bytes; 0 for none */
-  size_t initial_size; /* bytes to reserve at once */
+  int memory;                    /* HOLDFAST_DEVICE, HOLDFAST_PINNED or HOLDFAST_MANAGED */
+  int strategy;                  /* HOLDFAST_ARENA, HOLDFAST_POOL or HOLDFAST_CLASSIC_ARENA */
+  int device;                    /* an ordinal, or HOLDFAST_CURRENT_DEVICE */
+  size_t limit;                  /* in bytes; 0 for none */
+  size_t initial_size;           /* bytes to reserve at once */
+  const holdfast_budget* budget; /* for an arena; null for none */
 } holdfast_options;
 
 /* Null options ask for a device arena on the current device. */
@@ -60,6 +71,8 @@ HOLDFAST_API holdfast_status holdfast_create_sized(const holdfast_options* optio
                                                    holdfast_resource** resource);
 /* Does nothing for null, or for a resource that is or has been a default. */
 HOLDFAST_API void holdfast_destroy(holdfast_resource* resource);
+/* The resource's kind of memory, such as HOLDFAST_DEVICE, and its device's ordinal. */
+HOLDFAST_API holdfast_status holdfast_locate(holdfast_resource* resource, int* memory, int* device);
 
 /* The device's default, which is a device arena until it is replaced. The pointer stays valid for
  * the rest of the process. */
@@ -98,6 +111,32 @@ HOLDFAST_API holdfast_status holdfast_record_use(holdfast_resource* resource,
                                                  holdfast_stream stream, const void* block,
                                                  size_t bytes);
 
+/* Growable blocks and pauses need a device arena that maps pages. Any other resource gives
+ * HOLDFAST_DRIVER_ERROR, with CUDA_ERROR_NOT_SUPPORTED. */
+
+/* Reserves addresses and no memory. The block never moves. */
+HOLDFAST_API holdfast_status holdfast_allocate_growable(holdfast_resource* resource,
+                                                        holdfast_stream stream, size_t max_bytes,
+                                                        void** block);
+/* Maps pages, or gives them up in stream order. At least `bytes` are then usable; `usable`, unless
+ * it is null, gets their number. A failure changes nothing. */
+HOLDFAST_API holdfast_status holdfast_resize_growable(holdfast_resource* resource,
+                                                      holdfast_stream stream, void* block,
+                                                      size_t bytes, size_t* usable);
+HOLDFAST_API void holdfast_free_growable(holdfast_resource* resource, holdfast_stream stream,
+                                         void* block);
+
+enum { HOLDFAST_KEEP_CONTENTS = 0, HOLDFAST_DISCARD_CONTENTS = 1 };
+enum { HOLDFAST_RELEASE_HOST_COPY = 0, HOLDFAST_RETAIN_HOST_COPY = 1 };
+
+/* Waits for the arena's work and gives every page to the driver. Frees still work, and allocations
+ * fail. HOLDFAST_IN_USE while a tensor lives that was sent to another process. */
+HOLDFAST_API holdfast_status holdfast_pause(holdfast_resource* resource, int contents);
+/* Restores the same addresses. Either call may be repeated, and loses nothing if it fails. */
+HOLDFAST_API holdfast_status holdfast_resume(holdfast_resource* resource, int host_copy);
+/* It is 0 for a resource that cannot pause. */
+HOLDFAST_API holdfast_status holdfast_paused(holdfast_resource* resource, int* is_paused);
+
 /* Upkeep */
 
 typedef struct holdfast_statistics {
@@ -122,6 +161,9 @@ HOLDFAST_API holdfast_status holdfast_limit(holdfast_resource* resource, size_t*
 HOLDFAST_API holdfast_status holdfast_set_limit(holdfast_resource* resource, size_t bytes);
 /* Returns unused memory to the driver, down to `keep` reserved bytes. May wait for the device. */
 HOLDFAST_API holdfast_status holdfast_trim(holdfast_resource* resource, size_t keep);
+/* Waits for all work on the resource's device. Unlike cudaDeviceSynchronize, it harms no capture.
+ */
+HOLDFAST_API holdfast_status holdfast_wait_for_device(holdfast_resource* resource);
 /* Lets kernels on another device use every block, later ones too. */
 HOLDFAST_API holdfast_status holdfast_grant_access(holdfast_resource* resource, int peer);
 

@@ -1,5 +1,5 @@
 add_library(holdfast_c SHARED
-  defaults.cpp entry_points.cpp resource.cpp status.cpp
+  defaults.cpp entry_points.cpp paging.cpp resource.cpp status.cpp
   ../framework/arena_memory.cpp ../framework/library.cpp ../framework/pieces.cpp
   ../framework/segments.cpp ../framework/page_import.cpp ../framework/page_server.cpp)
 add_library(holdfast::c ALIAS holdfast_c)

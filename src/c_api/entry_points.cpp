@@ -1,7 +1,9 @@
 // The functions of holdfast.h that work on resources.
 #include <holdfast/holdfast.h>
 
-#include <holdfast/driver/error.hpp>
+#include <stdexcept>
+
+#include <holdfast/driver/device.hpp>
 
 #include "defaults.hpp"
 #include "resource.hpp"
@@ -16,14 +18,9 @@ using holdfast::c_api::read_sized;
 using holdfast::c_api::write_sized;
 
 using holdfast::c_api::legacy_if_null;
+using holdfast::c_api::output;
 using holdfast::c_api::required;
 using holdfast::c_api::status_of;
-
-/// Clears a result first, so that a failure leaves no stale pointer there.
-template <class T>
-T*& output(T** result, const char* name) {
-  return required(result, name) = nullptr;
-}
 
 size_t or_default(size_t alignment) {
   return alignment != 0 ? alignment : holdfast::default_alignment;
@@ -35,11 +32,26 @@ size_t or_default(size_t alignment) {
 
 }  // namespace
 
+holdfast_status holdfast_budget_create(size_t bytes, holdfast_budget** budget) {
+  return status_of([&] {
+    auto& made = output(budget, "budget");
+    if (bytes == 0) throw std::invalid_argument("holdfast: a budget of 0 bytes fits nothing");
+    made = new holdfast_budget{holdfast::budget(bytes)};
+  });
+}
+
+void holdfast_budget_destroy(holdfast_budget* budget) { delete budget; }
+
+holdfast_status holdfast_budget_reserved(const holdfast_budget* budget, size_t* bytes) {
+  return status_of(
+      [&] { required(bytes, "bytes") = required(budget, "budget").shared.reserved_bytes(); });
+}
+
 holdfast_status holdfast_create_sized(const holdfast_options* options, size_t size,
                                       holdfast_resource** resource) {
   return status_of([&] {
-    constexpr holdfast_options usual{HOLDFAST_DEVICE, HOLDFAST_ARENA, HOLDFAST_CURRENT_DEVICE, 0,
-                                     0};
+    holdfast_options usual{};
+    usual.device = HOLDFAST_CURRENT_DEVICE;
     auto& made = output(resource, "resource");
     made = holdfast::c_api::make_resource(options != nullptr ? read_sized(*options, size) : usual)
                .release();
@@ -51,7 +63,18 @@ holdfast_status(holdfast_create)(const holdfast_options* options, holdfast_resou
 }
 
 void holdfast_destroy(holdfast_resource* resource) {
-  if (resource != nullptr && !resource->immortal) delete resource;
+  if (resource != nullptr) holdfast::c_api::disown(resource);
+}
+
+holdfast_status holdfast_locate(holdfast_resource* resource, int* memory, int* device) {
+  using holdfast::memory_kind;
+  return status_of([&] {
+    const memory_kind kind = required(resource, "resource").kind();
+    required(memory, "memory") = kind == memory_kind::pinned    ? HOLDFAST_PINNED
+                                 : kind == memory_kind::managed ? HOLDFAST_MANAGED
+                                                                : HOLDFAST_DEVICE;
+    required(device, "device") = resource->device();
+  });
 }
 
 holdfast_status holdfast_default(int device, holdfast_resource** resource) {
@@ -144,6 +167,13 @@ holdfast_status holdfast_set_limit(holdfast_resource* resource, size_t bytes) {
 
 holdfast_status holdfast_trim(holdfast_resource* resource, size_t keep) {
   return status_of([&] { required(resource, "resource").trim(keep); });
+}
+
+holdfast_status holdfast_wait_for_device(holdfast_resource* resource) {
+  return status_of([&] {
+    if (!required(resource, "resource").alive()) return;
+    holdfast::driver::device(resource->device()).primary().wait_for_all_work();
+  });
 }
 
 holdfast_status holdfast_grant_access(holdfast_resource* resource, int peer) {

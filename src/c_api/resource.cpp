@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <cstdlib>
-#include <filesystem>
 #include <stdexcept>
 #include <string>
 #include <system_error>
@@ -23,8 +22,10 @@ std::string next_trace_path(std::string pattern) {
   }
   const unsigned number = ++traced;
   if (number == 1) return pattern;
-  std::filesystem::path path(pattern);
-  return path.replace_extension(std::to_string(number) + path.extension().string());
+  const std::size_t name = pattern.rfind('/') + 1;
+  const std::size_t dot = pattern.rfind('.');
+  const bool has_extension = dot != std::string::npos && dot > name;
+  return pattern.insert(has_extension ? dot : pattern.size(), '.' + std::to_string(number));
 }
 
 template <resource R>
@@ -46,6 +47,11 @@ std::unique_ptr<holdfast_resource> make(const holdfast_options& given) {
     if (given.device != HOLDFAST_CURRENT_DEVICE) options.device = given.device;
     if (given.limit != 0) options.limit = given.limit;
     options.initial_size = given.initial_size;
+    if constexpr (requires { options.budget; }) {
+      if (given.budget != nullptr) options.budget = given.budget->shared;
+    } else {
+      detail::refuse_option(given.budget != nullptr, "budget", "is for arenas");
+    }
     return options;
   };
   switch (given.strategy) {

@@ -8,11 +8,16 @@
 #include <memory>
 
 #include <holdfast/container/any_resource.hpp>
+#include <holdfast/core/budget.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 class arena_state;
 struct trace_row;
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail
+
+struct holdfast_budget {
+  holdfast::budget shared;
+};
 
 struct holdfast_resource {
   virtual ~holdfast_resource() = default;
@@ -44,6 +49,10 @@ struct holdfast_resource {
 
   /// Set once it has been a default: any code in the process may then hold the pointer.
   std::atomic<bool> immortal{false};
+  /// Its maker, and PyTorch once that has been told to use it.
+  std::atomic<int> owners{1};
+  /// Live blocks whose pages another process may have mapped.
+  std::atomic<std::size_t> sent_blocks{0};
 };
 
 namespace holdfast::c_api {
@@ -51,6 +60,14 @@ namespace holdfast::c_api {
 std::unique_ptr<holdfast_resource> make_resource(const holdfast_options& options);
 /// A handle to a resource that C++ made.
 std::unique_ptr<holdfast_resource> adopt(const any_device_resource& source);
+
+inline void disown(holdfast_resource* resource) noexcept {
+  if (!resource->immortal && --resource->owners == 0) delete resource;
+}
+
+inline bool is_device_arena(const holdfast_resource& resource) noexcept {
+  return resource.kind() == memory_kind::device && !resource.is_pool();
+}
 
 inline holdfast_statistics to_c(const statistics& now) noexcept {
   return {.used_bytes = now.used_bytes,

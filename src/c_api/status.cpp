@@ -36,6 +36,8 @@ holdfast_status note_failure() noexcept {
     return note(HOLDFAST_OUT_OF_MEMORY, failure.what());
   } catch (const std::invalid_argument& failure) {
     return note(HOLDFAST_INVALID_ARGUMENT, failure.what());
+  } catch (const std::length_error& failure) {
+    return note(HOLDFAST_INVALID_ARGUMENT, failure.what());
   } catch (const error& failure) {
     return note(HOLDFAST_DRIVER_ERROR, failure.what(), failure.code());
   } catch (const in_use& failure) {

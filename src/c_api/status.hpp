@@ -22,6 +22,12 @@ T& required(T* argument, const char* name) {
   return *argument;
 }
 
+/// Clears a result first, so that a failure leaves no stale pointer there.
+template <class T>
+T*& output(T** result, const char* name) {
+  return required(result, name) = nullptr;
+}
+
 template <class Step>
 holdfast_status status_of(const Step& step) noexcept {
   try {

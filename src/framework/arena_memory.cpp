@@ -16,8 +16,8 @@ using c_api::legacy_if_null;
 
 arena_memory::arena_memory(holdfast_resource& resource)
     : resource_(resource), arena_(resource.arena()), is_traced_(resource.traces_bound_blocks()) {
-  arena_.bound().on_delay_ended([this](const detail::bound_block& freed) {
-    if (listener* const one = listener_) one->completed(block_of(freed));
+  arena_.bound().on_delay_ended([current = listener_](const detail::bound_block& freed) {
+    if (listener* const one = *current) one->completed(block_of(freed));
   });
 }
 
@@ -30,8 +30,8 @@ void* arena_memory::reuse(holdfast_stream stream, std::size_t bytes, pool_id poo
 }
 
 free_result arena_memory::free(void* begin, block& freed) noexcept {
-  if (is_traced_) [[unlikely]] {
-    trace_free(begin);
+  if (notes_frees_.load(std::memory_order_relaxed)) [[unlikely]] {
+    note_free(begin);
   }
   detail::bound_block found;
   const detail::bound_free result = arena_.bound().deallocate(begin, found);
@@ -120,8 +120,12 @@ std::size_t arena_memory::largest_block() {
 }
 
 void arena_memory::listen(listener& one) {
-  listener_ = &one;
-  arena_.memory().listen([&one](detail::range extent, placement::zone where, bool is_new) {
+  *listener_ = &one;
+  listen_to_pages(arena_, one);
+}
+
+void listen_to_pages(detail::arena_state& arena, listener& one) {
+  arena.memory().listen([&one](detail::range extent, placement::zone where, bool is_new) {
     (one.*(is_new ? &listener::reserved : &listener::released))(
         reinterpret_cast<void*>(extent.begin), extent.size, where != placement::zone::large);
   });
@@ -130,11 +134,17 @@ void arena_memory::listen(listener& one) {
 shared_block arena_memory::share(const void* begin) {
   const block found = find(begin);
   if (found.begin == nullptr) throw std::invalid_argument("holdfast: no tensor begins there");
-  if (resource_.kind() != memory_kind::device || resource_.is_pool()) {
+  if (!c_api::is_device_arena(resource_)) {
     throw std::invalid_argument(
         "holdfast: only a device arena's memory can be sent to another process");
   }
   const auto active = arena_.device().activate();
+  {
+    const std::lock_guard lock(shared_mutex_);
+    shared_.insert(begin);
+    resource_.sent_blocks = shared_.size();
+    notes_frees_ = true;
+  }
   const auto at = reinterpret_cast<detail::address>(begin);
   const detail::range whole = arena_.memory().extents_around({at, found.bytes});
   const auto offset = static_cast<std::ptrdiff_t>(at - whole.begin);
@@ -144,6 +154,15 @@ shared_block arena_memory::share(const void* begin) {
   return {{std::begin(handle.reserved), std::end(handle.reserved)}, offset};
 }
 
+bool arena_memory::is_shared(const void* begin) {
+  const std::lock_guard lock(shared_mutex_);
+  return shared_.contains(begin);
+}
+
+bool arena_memory::is_abandoned() {
+  return !resource_.immortal && resource_.owners == 1 && resource_.stats().used_bytes == 0;
+}
+
 void arena_memory::trace_allocation(const char* op, const void* begin, std::size_t bytes,
                                     stream_ref stream) {
   driver::capture now;
@@ -151,11 +170,16 @@ void arena_memory::trace_allocation(const char* op, const void* begin, std::size
   resource_.trace({op, stream.get(), captures ? now.id : 0, begin, bytes, placement::wide_unit});
 }
 
-// See Note [Order of rows]. The stream may be gone, so the row names no capture.
-void arena_memory::trace_free(const void* begin) noexcept {
+void arena_memory::note_free(const void* begin) noexcept {
   const detail::bound_block found = arena_.bound().find(begin);
   if (found.begin == 0) return;
-  resource_.trace({"free", found.stream, 0, begin, found.bytes, placement::wide_unit});
+  // See Note [Order of rows]. The stream may be gone, so the row names no capture.
+  if (is_traced_)
+    resource_.trace({"free", found.stream, 0, begin, found.bytes, placement::wide_unit});
+  const std::lock_guard lock(shared_mutex_);
+  if (shared_.erase(begin) == 0) return;
+  resource_.sent_blocks = shared_.size();
+  notes_frees_ = is_traced_ || !shared_.empty();
 }
 
 detail::bound_blocks& arena_memory::bound() const {

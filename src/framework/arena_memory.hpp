@@ -1,8 +1,11 @@
-// A device's default resource, as the frameworks see it.
+// A resource, as the frameworks see it.
 #pragma once
 
 #include <atomic>
 #include <cstddef>
+#include <memory>
+#include <mutex>
+#include <unordered_set>
 #include <vector>
 
 #include <holdfast/arena/make_arena.hpp>
@@ -43,18 +46,30 @@ class arena_memory final : public device_memory {
 
   void grant_access(int peer) override;
   shared_block share(const void* begin) override;
+  bool is_shared(const void* begin) override;
+
+  const holdfast_resource* resource() const noexcept override { return &resource_; }
+  bool is_abandoned() override;
 
  private:
   void trace_allocation(const char* op, const void* begin, std::size_t bytes, stream_ref stream);
-  void trace_free(const void* begin) noexcept;
+  void note_free(const void* begin) noexcept;
   /// The bound blocks, for a call that takes locks.
   detail::bound_blocks& bound() const;
 
   holdfast_resource& resource_;
   detail::arena_state& arena_;
   const bool is_traced_;
-  std::atomic<listener*> listener_{nullptr};
+  std::atomic<bool> notes_frees_{is_traced_};  // also while any block is shared
+  // The arena has a copy, because graphs may keep it for longer than this object.
+  const std::shared_ptr<std::atomic<listener*>> listener_ =
+      std::make_shared<std::atomic<listener*>>();
+  std::mutex shared_mutex_;
+  std::unordered_set<const void*> shared_;
 };
+
+/// Tells the listener of the arena's reserved memory.
+void listen_to_pages(detail::arena_state& arena, listener& one);
 
 inline block block_of(const detail::bound_block& bound) noexcept {
   return {reinterpret_cast<void*>(bound.begin), bound.bytes,

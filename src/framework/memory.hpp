@@ -1,4 +1,4 @@
-// What libholdfast offers the PyTorch backend and the CuPy module: each device's default resource,
+// What libholdfast offers the PyTorch backend and the CuPy module: resources that are
 // used under Note [Bound blocks]. It is not part of the C ABI, and it needs no CUDA header, because
 // the PyTorch backend is compiled against it on the user's machine.
 #pragma once
@@ -59,7 +59,7 @@ struct shared_block {
   std::ptrdiff_t offset = 0;
 };
 
-/// Thread-safe, and never destroyed. A lack of memory throws a `std::bad_alloc` that says where the
+/// Thread-safe. A lack of memory throws a `std::bad_alloc` that says where the
 /// bytes are; any other failure throws another `std::exception`.
 class device_memory {
  public:
@@ -109,7 +109,13 @@ class device_memory {
   virtual void listen(listener& one) = 0;
 
   virtual void grant_access(int peer) = 0;
+  /// The resource cannot pause until the block is freed.
   virtual shared_block share(const void* begin) = 0;
+  virtual bool is_shared(const void* begin) = 0;
+
+  virtual const holdfast_resource* resource() const noexcept = 0;
+  /// Its maker has destroyed the resource, and no block or pool is left in it.
+  virtual bool is_abandoned() = 0;
 
  protected:
   ~device_memory() = default;
@@ -120,6 +126,8 @@ class library {
   /// From the first call on, the device's default cannot be replaced. Devices that are opened get
   /// access to one another's memory, where the hardware allows it.
   virtual device_memory& open(int device) = 0;
+  /// Any other resource of an open device, once. The resource lasts as long as the result.
+  virtual std::shared_ptr<device_memory> adopt(holdfast_resource* resource) = 0;
   /// The device of the calling thread's context, else 0.
   virtual int current_device() = 0;
   virtual std::size_t total_memory(int device) = 0;
@@ -129,6 +137,8 @@ class library {
 
   /// The process's pinned arena, which is made on `device` at the first call.
   virtual holdfast_resource* pinned(int device) = 0;
+  /// As `device_memory::listen`, but the listener hears of no blocks.
+  virtual void listen_to_pinned(int device, listener& one) = 0;
 
   /// Maps what `share` named in another process, until the result dies. Null for a handle of
   /// another kind, such as the driver's own.
@@ -139,7 +149,7 @@ class library {
 };
 
 /// Changes whenever this file does.
-inline constexpr int interface_version = 1;
+inline constexpr int interface_version = 2;
 
 }  // namespace holdfast::framework
 

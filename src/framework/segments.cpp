@@ -13,9 +13,7 @@
 namespace holdfast::framework {
 namespace {
 
-bool counts_segments(const holdfast_resource& resource) noexcept {
-  return resource.kind() == memory_kind::device && !resource.is_pool();
-}
+using c_api::is_device_arena;
 
 void* try_plain_allocation(detail::arena_state& arena, std::size_t bytes) {
   if (!arena.charge(bytes)) return nullptr;
@@ -28,7 +26,7 @@ void* try_plain_allocation(detail::arena_state& arena, std::size_t bytes) {
 }
 
 void* allocate_segment(holdfast_resource& resource, std::size_t bytes) {
-  if (!counts_segments(resource)) return resource.allocate_sync(bytes, placement::wide_unit);
+  if (!is_device_arena(resource)) return resource.allocate_sync(bytes, placement::wide_unit);
   void* segment = try_plain_allocation(resource.arena(), bytes);
   if (segment == nullptr) {
     resource.trim(0);
@@ -41,7 +39,7 @@ void* allocate_segment(holdfast_resource& resource, std::size_t bytes) {
 
 void free_segment(holdfast_resource& resource, void* segment, std::size_t bytes) {
   const driver::device device(resource.device());
-  if (!counts_segments(resource)) {
+  if (!is_device_arena(resource)) {
     device.primary().wait_for_all_work();
     resource.deallocate_sync(segment, bytes);
     return resource.trim(0);

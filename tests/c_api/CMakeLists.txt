@@ -1,6 +1,6 @@
 enable_language(C)
 
-holdfast_test(c_api resource_test.cpp default_test.cpp trace_test.cpp)
+holdfast_test(c_api resource_test.cpp default_test.cpp paging_test.cpp trace_test.cpp)
 target_include_directories(holdfast_c_api_test PRIVATE ${PROJECT_SOURCE_DIR}/src)
 set_target_properties(holdfast_c_api_test PROPERTIES UNITY_BUILD ON)
 holdfast_link_c(holdfast_c_api_test)

@@ -18,8 +18,8 @@ inline void succeed(holdfast_status status) {
 }
 
 inline owned_resource create(int memory = HOLDFAST_DEVICE, int strategy = HOLDFAST_ARENA,
-                             size_t limit = 0) {
-  const holdfast_options options{memory, strategy, 0, limit, 0};
+                             size_t limit = 0, const holdfast_budget* budget = nullptr) {
+  const holdfast_options options{memory, strategy, 0, limit, 0, budget};
   holdfast_resource* made = nullptr;
   succeed(holdfast_create(&options, &made));
   return {made, holdfast_destroy};

@@ -109,13 +109,13 @@ TEST_F(CApi, AClassicArenaSuitsLegacyIpc) {
 TEST_F(CApi, BadOptionsAreRefused) {
   holdfast_resource* made = nullptr;
   for (const holdfast_options& bad :
-       {holdfast_options{3, 0, 0, 0, 0}, holdfast_options{0, -1, 0, 0, 0},
-        holdfast_options{0, 0, 0, mib, 2 * mib}}) {
+       {holdfast_options{3, 0, 0, 0, 0, nullptr}, holdfast_options{0, -1, 0, 0, 0, nullptr},
+        holdfast_options{0, 0, 0, mib, 2 * mib, nullptr}}) {
     EXPECT_EQ(holdfast_create(&bad, &made), HOLDFAST_INVALID_ARGUMENT);
     EXPECT_EQ(holdfast_last_driver_error(), 0);
   }
   for (const int device : {-2, 99, 256, INT32_MAX}) {
-    const holdfast_options missing{0, 0, device, 0, 0};
+    const holdfast_options missing{0, 0, device, 0, 0, nullptr};
     EXPECT_EQ(holdfast_create(&missing, &made), HOLDFAST_DRIVER_ERROR);
     EXPECT_EQ(holdfast_default(device, &made), HOLDFAST_DRIVER_ERROR);
     EXPECT_EQ(holdfast_last_driver_error(), CUDA_ERROR_INVALID_DEVICE);
