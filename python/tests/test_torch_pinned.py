@@ -41,12 +41,19 @@ def host_statistics_follow_the_tensors():
     assert during["active_bytes.current"] - before["active_bytes.current"] == tensor.nbytes
     assert during["active_requests.current"] - before["active_requests.current"] == 1
     assert during["allocated_bytes.current"] >= tensor.nbytes
+    assert during["num_host_alloc"] > before["num_host_alloc"]
+    assert during["host_alloc_time.total"] > before["host_alloc_time.total"]
     del tensor
     after = torch.cuda.host_memory_stats()
     assert after["active_bytes.current"] == before["active_bytes.current"]
     assert after["active_bytes.peak"] >= during["active_bytes.current"]
     torch.cuda.reset_peak_host_memory_stats()
     assert torch.cuda.host_memory_stats()["active_bytes.peak"] == after["active_bytes.current"]
+    torch._C._host_emptyCache()
+    emptied = torch.cuda.host_memory_stats()
+    assert emptied["num_host_free"] > after["num_host_free"]
+    assert emptied["host_free_time.count"] > after["host_free_time.count"]
+    assert emptied["allocated_bytes.current"] == arena().reserved_bytes
 
 
 def a_source_is_not_reused_under_a_pending_copy():

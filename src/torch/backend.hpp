@@ -9,6 +9,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -23,6 +24,9 @@ namespace holdfast::torch {
 class backend final : public native_front {
  public:
   backend(framework::library& library, caching::CUDAAllocator& native);
+
+  /// See `device_allocator`.
+  void begin_choice(holdfast_resource* resource);
 
   c10::DataPtr allocate(std::size_t bytes) override;
   c10::DeleterFnPtr raw_deleter() const override;
@@ -101,8 +105,12 @@ class backend final : public native_front {
 
   DeviceIndex current_device() const;
   device_allocator& on(DeviceIndex device);
-  /// The device whose arena has a live block there, or null.
-  device_allocator* holder_of(const void* begin);
+  struct holder {
+    device_allocator* device;
+    framework::device_memory* memory;
+  };
+  /// Who has a live block there.
+  std::optional<holder> holder_of(const void* begin);
   bool free_if_held(void* begin);
   /// See Note [Native pools].
   bool is_native(DeviceIndex device, MempoolId_t pool);

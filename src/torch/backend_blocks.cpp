@@ -7,12 +7,13 @@ c10::DataPtr backend::allocate(std::size_t bytes) {
   if (!caches_.load(std::memory_order_relaxed)) return native_.allocate(bytes);
   const DeviceIndex device = current_device();
   if (bytes == 0) return owner_of(nullptr, device);
-  return owner_of(on(device).allocate(bytes, c10::cuda::getCurrentCUDAStream(device)), device);
+  cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device);
+  return owner_of(on(device).allocate(bytes, stream, __builtin_return_address(0)), device);
 }
 
 void* backend::raw_alloc_with_stream(std::size_t bytes, cudaStream_t stream) {
   if (!caches_.load(std::memory_order_relaxed)) return native_.raw_alloc_with_stream(bytes, stream);
-  return bytes != 0 ? on(current_device()).allocate(bytes, stream) : nullptr;
+  return bytes != 0 ? on(current_device()).allocate(bytes, stream, nullptr) : nullptr;
 }
 
 void* backend::raw_alloc(std::size_t bytes) {
@@ -34,9 +35,11 @@ c10::DeleterFnPtr backend::raw_deleter() const {
 
 inline bool backend::free_if_held(void* begin) {
   for (const auto& device : devices_) {
-    if (device->free(begin)) return true;
+    if (device->free(device->opened(), begin)) return true;
   }
-  return begin == nullptr;
+  return begin == nullptr || std::ranges::any_of(devices_, [&](const auto& each) {
+           return each->free_if_chosen(begin);
+         });
 }
 
 // Asking the runtime takes a fifth of an allocation's time.
@@ -51,19 +54,31 @@ device_allocator& backend::on(DeviceIndex device) {
   return *devices_[index];
 }
 
-device_allocator* backend::holder_of(const void* begin) {
+std::optional<backend::holder> backend::holder_of(const void* begin) {
   for (const auto& device : devices_) {
-    if (device->find(begin).begin != nullptr) return device.get();
+    if (auto* const memory = device->holder_of(begin)) return holder{device.get(), memory};
   }
-  return nullptr;
+  return {};
+}
+
+void backend::begin_choice(holdfast_resource* resource) {
+  int memory = 0;
+  int device = 0;
+  TORCH_CHECK(holdfast_locate(resource, &memory, &device) == HOLDFAST_OK, holdfast_last_error());
+  TORCH_CHECK(memory != HOLDFAST_PINNED, "CUDA tensors cannot come from pinned memory");
+  TORCH_CHECK(caches_, "PyTorch's caching is switched off, so its tensors come from no resource");
+  on(static_cast<DeviceIndex>(device)).begin_choice(resource);
 }
 
 void backend::recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream) {
-  // A tensor that was sent to another process, or that wraps a block, has some other deleter.
-  if (device_allocator* const holder = holder_of(pointer.get())) {
-    return holder->memory().record_stream(pointer.get(), stream, stream.device_index());
+  // PyTorch ignores a tensor that only wraps memory, such as a CuPy array's. One that was sent to
+  // another process has a foreign deleter too, but still owns its block.
+  const bool is_own = pointer.get_deleter() == delete_block;
+  if (const auto found = holder_of(pointer.get())) {
+    if (!is_own && !found->memory->is_shared(pointer.get())) return;
+    return found->memory->record_stream(pointer.get(), stream, stream.device_index());
   }
-  if (pointer.get_deleter() != delete_block) return native_.recordStream(pointer, stream);
+  if (!is_own) return native_.recordStream(pointer, stream);
   c10::DataPtr as_native(pointer.get(), pointer.get(), native_deleter_, pointer.device());
   const auto keep = c10::make_scope_exit([&] { as_native.release_context(); });
   native_.recordStream(as_native, stream);
@@ -113,10 +128,8 @@ void backend::emptyCache(MempoolId_t pool) {
   const bool for_all = number_of(pool) == framework::no_pool;
   bool is_for_arena = for_all;
   for (const auto& device : devices_) {
-    framework::device_memory* const memory = device->opened();
-    if (memory == nullptr || device->pools.has(pool)) continue;
-    if (!for_all && memory->pool_bytes(number_of(pool)) == 0) continue;
-    memory->trim();
+    if (device->pools.has(pool) || (!for_all && device->pool_bytes(pool) == 0)) continue;
+    device->trim();
     is_for_arena = true;
   }
   const auto is_capturing = [](const auto& device) { return device->pools.has_routes(); };
@@ -126,27 +139,28 @@ void backend::emptyCache(MempoolId_t pool) {
 }
 
 void backend::cacheInfo(DeviceIndex device, std::size_t* largest) {
-  *largest = std::max(*largest, on(device).memory().largest_block());
+  *largest = std::max(*largest, on(device).current().largest_block());
 }
 
 void backend::enablePeerAccess(DeviceIndex reader, DeviceIndex owner) {
   native_.enablePeerAccess(reader, owner);
   on(owner).memory().grant_access(reader);
+  on(reader).memory();  // an open device also gets access to the chosen resources, later ones too
 }
 
 // Extensions pass the result to cudaIpcGetMemHandle, and send their offset from it.
 void* backend::getBaseAllocation(void* begin, std::size_t* size) {
-  device_allocator* const holder = holder_of(begin);
-  if (holder == nullptr) return native_.getBaseAllocation(begin, size);
-  const framework::block segment = holder->memory().segment_around(holder->find(begin));
+  const auto found = holder_of(begin);
+  if (!found) return native_.getBaseAllocation(begin, size);
+  const framework::block segment = found->memory->segment_around(found->memory->find(begin));
   if (size != nullptr) *size = segment.bytes;
   return segment.begin;
 }
 
 caching::ShareableHandle backend::shareIpcHandle(void* begin) {
-  device_allocator* const holder = holder_of(begin);
-  if (holder == nullptr) return native_.shareIpcHandle(begin);
-  framework::shared_block shared = holder->memory().share(begin);
+  const auto found = holder_of(begin);
+  if (!found) return native_.shareIpcHandle(begin);
+  framework::shared_block shared = found->memory->share(begin);
   return {shared.offset, std::move(shared.handle)};
 }
 

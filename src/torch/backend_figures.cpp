@@ -14,7 +14,7 @@ void backend::resetAccumulatedStats(DeviceIndex device) {
 
 void backend::resetPeakStats(DeviceIndex device) {
   on(device).counts.reset_peaks();
-  if (framework::device_memory* const memory = on(device).opened()) memory->reset_peaks();
+  on(device).for_each_memory([](auto& each) { each.reset_peaks(); });
 }
 
 // The native allocator's snapshot has its own segments, the annotations and the settings.
@@ -24,9 +24,11 @@ caching::SnapshotInfo backend::snapshot(MempoolId_t pool, bool with_traces) {
   for (std::size_t index = 0; index < devices_.size(); ++index) {
     device_allocator& own = *devices_[index];
     std::vector<SegmentInfo> segments;
-    if (framework::device_memory* const memory = own.opened()) {
-      segments = segments_of(memory->pieces(), static_cast<DeviceIndex>(index), own.counts.events);
-    }
+    own.for_each_memory([&](auto& each) {
+      std::ranges::move(
+          segments_of(each.pieces(), static_cast<DeviceIndex>(index), own.counts.events),
+          std::back_inserter(segments));
+    });
     if (with_traces)
       all.device_traces.push_back(cut_to_segments(own.counts.events.entries(), segments));
     const auto active = static_cast<std::size_t>(own.stats().active_bytes[0].current);
@@ -75,18 +77,18 @@ void backend::attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker
 
 #if HOLDFAST_TORCH_SINCE(12)
 stack_trace backend::getContextForPointer(const void* pointer) {
-  device_allocator* const holder = holder_of(pointer);
-  return holder != nullptr ? holder->counts.events.origin_of(pointer)
-                           : native_.getContextForPointer(pointer);
+  const auto found = holder_of(pointer);
+  return found ? found->device->counts.events.origin_of(pointer)
+               : native_.getContextForPointer(pointer);
 }
 #endif
 
 #if HOLDFAST_TORCH_SINCE(14)
 void backend::annotateMemory(const void* begin, const std::string& metadata) {
-  device_allocator* const holder = holder_of(begin);
-  if (holder == nullptr) return native_.annotateMemory(begin, metadata);
-  history& events = holder->counts.events;
-  TraceEntry entry = events.entry_for(TraceEntry::ANNOTATE, holder->find(begin),
+  const auto found = holder_of(begin);
+  if (!found) return native_.annotateMemory(begin, metadata);
+  history& events = found->device->counts.events;
+  TraceEntry entry = events.entry_for(TraceEntry::ANNOTATE, found->memory->find(begin),
                                       events.gather(RecordContext::ALLOC));
   entry.user_metadata_ = metadata;
   events.record(entry);

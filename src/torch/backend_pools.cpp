@@ -62,7 +62,7 @@ void backend::releasePool(DeviceIndex device, MempoolId_t pool) {
   } else if (own.pools.drop_reference(pool)) {
     own.pools.set_spare(pool, false);
     if (own.opened() == nullptr) return;
-    own.memory().close_pool(number_of(pool));
+    own.for_each_memory([&](auto& each) { each.close_pool(number_of(pool)); });
     own.counts.count_pool(pool, 0);
   }
 }
@@ -91,7 +91,7 @@ void backend::endAllocateToPool(DeviceIndex device, MempoolId_t pool) {
     tell_native_of_route(device, -1);
   }
   // A MemPool's route may end in the middle of a graph's.
-  if (own.opened() != nullptr && !own.pools.has_routes()) own.memory().end_captures();
+  if (!own.pools.has_routes()) own.for_each_memory([](auto& each) { each.end_captures(); });
 }
 
 void backend::setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool value) {
@@ -109,7 +109,7 @@ void backend::setNoSplit(DeviceIndex device, MempoolId_t pool) {
 bool backend::checkPoolLiveAllocations(DeviceIndex device, MempoolId_t pool,
                                        const std::unordered_set<void*>& expected) {
   if (!on(device).pools.has(pool)) return native_.checkPoolLiveAllocations(device, pool, expected);
-  const std::vector<framework::block> live = on(device).memory().live_blocks(number_of(pool));
+  const std::vector<framework::block> live = on(device).live_blocks(pool);
   const auto is_expected = [&](const framework::block& each) {
     return expected.contains(each.begin);
   };
@@ -121,7 +121,7 @@ std::shared_ptr<caching::AllocatorState> backend::getCheckpointState(DeviceIndex
   if (!on(device).pools.has(pool)) return native_.getCheckpointState(device, pool);
   auto saved = std::make_shared<checkpoint>();
   saved->pool = pool;
-  saved->live = on(device).memory().live_blocks(number_of(pool));
+  saved->live = on(device).live_blocks(pool);
   return saved;
 }
 
@@ -139,8 +139,8 @@ caching::CheckpointDelta backend::setCheckpointPoolState(
   device_allocator& own = on(device);
   TORCH_CHECK(own.pools.has(saved->pool), "holdfast: the checkpoint's pool is gone");
   caching::CheckpointDelta delta;
-  for (const framework::block& each : own.memory().live_blocks(number_of(saved->pool))) {
-    own.free(each.begin);
+  for (const framework::block& each : own.live_blocks(saved->pool)) {
+    delete_block(each.begin);
     delta.ptrs_freed.push_back(each.begin);
   }
   for (const framework::block& each : saved->live) {

@@ -9,6 +9,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <limits>
 #include <mutex>
 #include <new>
@@ -17,6 +18,8 @@
 #include <utility>
 #include <vector>
 
+#include "call_sites.hpp"
+#include "chosen_resources.hpp"
 #include "figures.hpp"
 #include "pool_table.hpp"
 
@@ -25,20 +28,19 @@ namespace holdfast::torch {
 /// Thread-safe. It makes no context on its device until that is asked for memory or a limit.
 class device_allocator {
  public:
-  /// The device is current, and `bytes` is not 0.
-  [[gnu::always_inline]] void* allocate(std::size_t bytes, cudaStream_t stream) {
+  /// The device is current, and `bytes` is not 0. For `site`, see Note [Workspaces].
+  [[gnu::always_inline]] void* allocate(std::size_t bytes, cudaStream_t stream, const void* site) {
     framework::device_memory* const from = opened();
-    void* const begin = from != nullptr && !pools.has_routes()
+    void* const begin = from != nullptr && !pools.has_routes() && !chosen.has_choices()
                             ? from->reuse(stream, bytes, framework::no_pool)
                             : nullptr;
-    if (begin == nullptr) return allocate_generally(bytes, stream);
+    if (begin == nullptr) return allocate_generally(bytes, stream, site);
     count_allocated({begin, bytes, stream});
     return begin;
   }
 
-  /// False if the block is not one of this device's arena.
-  [[gnu::always_inline]] bool free(void* begin) {
-    framework::device_memory* const from = opened();
+  /// False if the block is not one of that resource, which may be null.
+  [[gnu::always_inline]] bool free(framework::device_memory* from, void* begin) {
     if (from == nullptr) return false;
     if (is_observed()) [[unlikely]] {
       return free_observed(*from, begin);
@@ -47,12 +49,19 @@ class device_allocator {
     return count_freed(from->free(begin, freed), freed);
   }
 
+  [[gnu::noinline]] bool free_if_chosen(void* begin) {
+    const auto all = chosen.all();
+    return std::ranges::any_of(*all, [&](const auto& each) { return free(each.get(), begin); });
+  }
+
   device_allocator(DeviceIndex device, framework::library& library, caching::CUDAAllocator& native)
       : counts(device), device_(device), library_(library), native_(native) {}
 
   figures counts;
   pool_table pools;
+  chosen_resources chosen;
 
+  /// The default resource, or null before its first use.
   framework::device_memory* opened() const noexcept {
     return memory_.load(std::memory_order_acquire);
   }
@@ -68,13 +77,68 @@ class device_allocator {
     return *opened();
   }
 
-  framework::block find(const void* begin) const noexcept {
-    return opened() != nullptr ? opened()->find(begin) : framework::block{};
+  /// Where the calling thread's tensors go.
+  framework::device_memory& current() {
+    framework::device_memory* const choice = chosen.current();
+    return choice != nullptr ? *choice : memory();
+  }
+
+  /// The calling thread allocates from that resource until `chosen_resources::end_choice`.
+  void begin_choice(holdfast_resource* resource) {
+    const std::lock_guard lock(adopting_);
+    framework::device_memory* found =
+        memory().resource() == resource ? opened() : chosen.find(resource);
+    if (found == nullptr) {
+      chosen.drop_abandoned();
+      found = &chosen.add(library_.adopt(resource));
+      found->listen(counts);
+    }
+    chosen.begin_choice(*found);
+  }
+
+  /// Visits the resources that are in use, the default first.
+  template <class Visitor>
+  void for_each_memory(const Visitor& visitor) const {
+    if (opened() == nullptr) return;
+    visitor(*opened());
+    const auto all = chosen.all();
+    for (const auto& each : *all) visitor(*each);
+  }
+
+  /// The resource that has a live block there, or null.
+  framework::device_memory* holder_of(const void* begin) const {
+    if (opened() != nullptr && opened()->find(begin).begin != nullptr) return opened();
+    framework::device_memory* holder = nullptr;
+    for_each_memory([&](auto& each) {
+      if (each.find(begin).begin != nullptr) holder = &each;
+    });
+    return holder;
+  }
+
+  std::vector<framework::block> live_blocks(MempoolId_t pool) const {
+    std::vector<framework::block> all;
+    for_each_memory([&](auto& each) {
+      std::ranges::copy(each.live_blocks(number_of(pool)), std::back_inserter(all));
+    });
+    return all;
+  }
+
+  std::size_t pool_bytes(MempoolId_t pool) const {
+    std::size_t sum = 0;
+    for_each_memory([&](auto& each) { sum += each.pool_bytes(number_of(pool)); });
+    return sum;
+  }
+
+  void trim() {
+    for_each_memory([](auto& each) { each.trim(); });
+    chosen.drop_abandoned();
   }
 
   /// Makes free memory of a stream or a pool into this block.
   void restore(const framework::block& block) {
-    TORCH_CHECK(memory().restore(block), "holdfast: the ", block.bytes, " bytes at ", block.begin,
+    bool is_restored = false;
+    for_each_memory([&](auto& each) { is_restored = is_restored || each.restore(block); });
+    TORCH_CHECK(is_restored, "holdfast: the ", block.bytes, " bytes at ", block.begin,
                 " are not free memory of that stream and pool");
     count_allocated(block);
   }
@@ -87,7 +151,11 @@ class device_allocator {
   void set_fraction(double fraction) { memory().set_limit(bytes_in(fraction)); }
 
   DeviceStats stats() { return counts.read(shortages()); }
-  std::size_t shortages() const { return opened() != nullptr ? opened()->shortages() : 0; }
+  std::size_t shortages() const {
+    std::size_t sum = chosen.former_shortages();
+    for_each_memory([&](auto& each) { sum += each.shortages(); });
+    return sum;
+  }
 
   void add_observer(caching::OutOfMemoryObserver observer) {
     const std::lock_guard lock(observers_mutex_);
@@ -158,11 +226,13 @@ class device_allocator {
     return {now.allocated_bytes[0].current, now.reserved_bytes[0].current};
   }
 
-  [[gnu::noinline]] void* allocate_generally(std::size_t bytes, cudaStream_t stream) {
+  [[gnu::noinline]] void* allocate_generally(std::size_t bytes, cudaStream_t stream,
+                                             const void* site) {
     const pool_choice pool = pools.choose(stream);
     if (pool.is_native) return allocate_natively(bytes, stream);
     framework::block block{nullptr, bytes, stream, number_of(pool.id)};
-    framework::device_memory& from = memory();
+    const bool is_workspace = chosen.current() != nullptr && sites_.asks_for_workspace(site);
+    framework::device_memory& from = is_workspace ? memory() : current();
     block.begin = from.reuse(stream, bytes, block.pool);
     if (block.begin == nullptr) {
       bind_context(stream);
@@ -171,12 +241,13 @@ class device_allocator {
         c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
       }
       try {
-        block.begin = allocate_beside_native(block);
+        block.begin = allocate_beside_native(from, block);
       } catch (const std::bad_alloc& failure) {
-        void* const spare = block.pool == framework::no_pool ? take_spare(bytes, stream) : nullptr;
+        void* const spare =
+            block.pool == framework::no_pool ? take_spare(from, bytes, stream) : nullptr;
         return spare != nullptr ? spare : fail(block, failure.what());
       }
-      if (block.pool != framework::no_pool) counts.count_pool(pool.id, from.pool_bytes(block.pool));
+      if (block.pool != framework::no_pool) counts.count_pool(pool.id, pool_bytes(pool.id));
     }
     count_allocated(block);
     return block.begin;
@@ -190,22 +261,22 @@ class device_allocator {
   }
 
   // Each of the two allocators makes the other give memory back before it fails.
-  void* allocate_beside_native(const framework::block& block) {
+  void* allocate_beside_native(framework::device_memory& from, const framework::block& block) {
     try {
-      return memory().allocate(block.stream, block.bytes, block.pool);
+      return from.allocate(block.stream, block.bytes, block.pool);
     } catch (const std::bad_alloc&) {
       const bool has_memory = native_.getDeviceStats(device_).reserved_bytes[0].current != 0;
       if (!has_memory || pools.has_routes()) throw;  // its empty_cache would harm a capture
     }
     native_.emptyCache();
-    return memory().allocate(block.stream, block.bytes, block.pool);
+    return from.allocate(block.stream, block.bytes, block.pool);
   }
 
   void* allocate_natively(std::size_t bytes, cudaStream_t stream) {
     try {
       return native_.raw_alloc_with_stream(bytes, stream);
     } catch (const c10::OutOfMemoryError&) {
-      memory().trim();
+      trim();
     }
     try {
       return native_.raw_alloc_with_stream(bytes, stream);
@@ -214,7 +285,7 @@ class device_allocator {
     }
   }
 
-  void* take_spare(std::size_t bytes, cudaStream_t stream) {
+  void* take_spare(framework::device_memory& from, std::size_t bytes, cudaStream_t stream) {
     for (const MempoolId_t& pool : pools.spares()) {
       if (!pools.has(pool) && has_native_room(pool, bytes, stream)) {
         native_.beginAllocateToPool(device_, pool,
@@ -227,7 +298,7 @@ class device_allocator {
         });
         return native_.raw_alloc_with_stream(bytes, stream);
       }
-      if (void* const begin = memory().reuse(stream, bytes, number_of(pool))) {
+      if (void* const begin = from.reuse(stream, bytes, number_of(pool))) {
         count_allocated({begin, bytes, stream, number_of(pool)});
         return begin;
       }
@@ -260,7 +331,7 @@ class device_allocator {
     const std::vector<caching::OutOfMemoryObserver> observers = observers_;
     lock.unlock();
     for (const auto& each : observers)
-      each(device_, block.bytes, std::min(total, memory().limit()), free);
+      each(device_, block.bytes, std::min(total, current().limit()), free);
     // Libraries that shrink a batch and retry look for these first words.
     C10_THROW_ERROR(OutOfMemoryError,
                     c10::str("CUDA out of memory. Tried to allocate ",
@@ -281,6 +352,8 @@ class device_allocator {
   caching::CUDAAllocator& native_;
   std::atomic<framework::device_memory*> memory_{nullptr};
   std::once_flag opening_;
+  std::mutex adopting_;
+  call_sites sites_;
   std::mutex observers_mutex_;
   std::vector<caching::OutOfMemoryObserver> observers_;
 };

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstring>
 #include <functional>
@@ -22,7 +23,7 @@ namespace holdfast::torch {
 
 /// There is one in a process, and it is never destroyed. Private pools of pinned memory, which
 /// captures use, stay with PyTorch's own allocator, as do older tensors.
-class host_backend final : public at::HostAllocator {
+class host_backend final : public at::HostAllocator, framework::listener {
  public:
   host_backend(framework::library& library, at::HostAllocator& native)
       : library_(library), native_(native) {
@@ -33,7 +34,9 @@ class host_backend final : public at::HostAllocator {
   at::DataPtr allocate(std::size_t bytes) override {
     if (bytes == 0 || goes_to_a_pool()) return native_.allocate(bytes);
     void* begin = nullptr;
-    const holdfast_status status = holdfast_allocate_sync(arena(), bytes, 512, &begin);
+    holdfast_resource* const from = arena();
+    const holdfast_status status = timed(
+        stats_.host_alloc_time, [&] { return holdfast_allocate_sync(from, bytes, 512, &begin); });
     TORCH_CHECK_WITH(OutOfMemoryError, status != HOLDFAST_OUT_OF_MEMORY,
                      "Pinned host memory is short. ", holdfast_last_error());
     TORCH_CHECK(status == HOLDFAST_OK, holdfast_last_error());
@@ -67,13 +70,11 @@ class host_backend final : public at::HostAllocator {
   void empty_cache() override {
     native_.empty_cache();
     if (arena_ == nullptr) return;
-    follow_reserved();
-    TORCH_CHECK(holdfast_trim(arena_, 0) == HOLDFAST_OK, holdfast_last_error());
-    follow_reserved();
+    const auto trim = [&] { return holdfast_trim(arena_, 0); };
+    TORCH_CHECK(timed(stats_.host_free_time, trim) == HOLDFAST_OK, holdfast_last_error());
   }
 
   at::HostStats get_stats() override {
-    follow_reserved();
     at::HostStats all = native_.get_stats();
     const std::lock_guard lock(mutex_);
     for (const auto member : gauges) {
@@ -81,17 +82,20 @@ class host_backend final : public at::HostAllocator {
         all.*member.*field += stats_.*member.*field;
       }
     }
+    all.num_host_alloc += stats_.allocations.allocated;
+    all.num_host_free += stats_.allocations.freed;
+    for (const auto member : times) add(all.*member, stats_.*member);
     return all;
   }
 
   void reset_accumulated_stats() override {
     native_.reset_accumulated_stats();
-    reset(&Stat::reset_accumulated);
+    reset(&Stat::reset_accumulated, &duration::reset_accumulated);
   }
 
   void reset_peak_stats() override {
     native_.reset_peak_stats();
-    reset(&Stat::reset_peak);
+    reset(&Stat::reset_peak, &duration::reset_peak);
   }
 
   void begin_allocate_to_pool(MempoolId_t pool, std::function<bool(c10::Stream)> filter) override {
@@ -177,20 +181,26 @@ class host_backend final : public at::HostAllocator {
 #endif
 
  private:
+  using duration = c10::CachingAllocator::DurationStat;
+
   struct live_block {
     std::size_t bytes;
     std::vector<c10::Stream> streams;
   };
 
   static constexpr std::array gauges{&at::HostStats::active_requests, &at::HostStats::active_bytes,
-                                     &at::HostStats::allocated_bytes};
+                                     &at::HostStats::allocations, &at::HostStats::allocated_bytes};
+  static constexpr std::array times{&at::HostStats::host_alloc_time,
+                                    &at::HostStats::host_free_time};
 
   // A device that has a context already is preferred, so that a rank makes none on device 0.
   holdfast_resource* arena() {
-    if (arena_ == nullptr) {
-      arena_ = library_.pinned(
-          c10::cuda::getDeviceIndexWithPrimaryContext().value_or(c10::cuda::current_device()));
-    }
+    std::call_once(opening_, [&] {
+      const DeviceIndex device =
+          c10::cuda::getDeviceIndexWithPrimaryContext().value_or(c10::cuda::current_device());
+      library_.listen_to_pinned(device, *this);
+      arena_ = library_.pinned(device);
+    });
     return arena_;
   }
 
@@ -224,24 +234,50 @@ class host_backend final : public at::HostAllocator {
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): CUDA has failed, or shut down
   }
 
-  void follow_reserved() {
-    holdfast_statistics now{};
-    if (arena_ == nullptr || holdfast_stats(arena_, &now) != HOLDFAST_OK) return;
+  void reserved(void*, std::size_t size, bool) noexcept override { count(&Stat::increase, size); }
+  void released(void*, std::size_t size, bool) noexcept override { count(&Stat::decrease, size); }
+  void completed(const framework::block&) noexcept override {}
+
+  void count(void (Stat::*change)(std::size_t), std::size_t size) noexcept {
+    has_called_driver_ = true;
     const std::lock_guard lock(mutex_);
-    set_to(stats_.allocated_bytes, now.reserved_bytes);
+    (stats_.allocations.*change)(1);
+    (stats_.allocated_bytes.*change)(size);
   }
 
-  void reset(void (Stat::*how)()) {
-    follow_reserved();
+  /// Counts the step's time if it reaches the driver.
+  template <class Step>
+  holdfast_status timed(duration& figure, const Step& step) {
+    has_called_driver_ = false;
+    const auto start = std::chrono::steady_clock::now();
+    const holdfast_status status = step();
+    if (!has_called_driver_) return status;
+    const std::lock_guard lock(mutex_);
+    figure.increase((std::chrono::steady_clock::now() - start) / std::chrono::microseconds(1));
+    return status;
+  }
+
+  static void add(duration& sum, const duration& more) noexcept {
+    if (more.count == 0) return;
+    sum.min = sum.count != 0 ? std::min(sum.min, more.min) : more.min;
+    sum.max = std::max(sum.max, more.max);
+    sum.total += more.total;
+    sum.count += more.count;
+  }
+
+  void reset(void (Stat::*how)(), void (duration::*how_for_times)()) {
     const std::lock_guard lock(mutex_);
     for (const auto member : gauges) (stats_.*member.*how)();
+    for (const auto member : times) (stats_.*member.*how_for_times)();
   }
 
   static inline host_backend* only_ = nullptr;  // null in a forked child, which frees nothing
   static inline thread_local int thread_routes_ = 0;
+  static inline thread_local bool has_called_driver_ = false;
   framework::library& library_;
   at::HostAllocator& native_;
   std::atomic<holdfast_resource*> arena_{nullptr};
+  std::once_flag opening_;
   history events_{0};
   std::mutex mutex_;
   std::map<void*, live_block> live_;

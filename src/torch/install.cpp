@@ -1,4 +1,4 @@
-// The two functions that the Python package calls. Each returns null, or what is wrong.
+// The functions that the Python package calls. Each returns null, or what is wrong.
 #include <algorithm>
 #include <exception>
 #include <string>
@@ -72,6 +72,10 @@ void prepare_to_receive() {
   if (installed == nullptr) put_in_place(new native_front(find_library(), find_native()));
 }
 
+void begin_choice(holdfast_resource* resource) {
+  dynamic_cast<backend&>(*caching::get()).begin_choice(resource);
+}
+
 }  // namespace
 }  // namespace holdfast::torch
 
@@ -83,5 +87,13 @@ HOLDFAST_API const char* holdfast_torch_install() {
 
 HOLDFAST_API const char* holdfast_torch_prepare_to_receive() {
   return holdfast::torch::failure_of(holdfast::torch::prepare_to_receive);
+}
+
+HOLDFAST_API const char* holdfast_torch_begin_choice(holdfast_resource* resource) {
+  return holdfast::torch::failure_of([&] { holdfast::torch::begin_choice(resource); });
+}
+
+HOLDFAST_API const char* holdfast_torch_end_choice() {
+  return holdfast::torch::failure_of(holdfast::torch::chosen_resources::end_choice);
 }
 }

@@ -32,6 +32,7 @@ class pool_table {
 
   /// The latest route that takes the stream wins.
   pool_choice choose(cudaStream_t stream) {
+    if (!has_routes()) return {};
     const std::lock_guard lock(mutex_);
     const auto found = std::find_if(routes_.rbegin(), routes_.rend(),
                                     [&](const route& each) { return each.takes(stream); });

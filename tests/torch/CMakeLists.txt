@@ -19,8 +19,8 @@ foreach(folder IN LISTS HOLDFAST_TORCH_DIRS)
   file(STRINGS ${folder}/version.py release REGEX "^__version__")
   string(REGEX REPLACE "[^0-9]*([0-9]+)\\.([0-9]+).*" "torch_\\1_\\2" release "${release}")
 
-  holdfast_test(${release} SIM_ONLY ${backend_sources} devices_test.cpp figures_test.cpp
-                native_test.cpp pools_test.cpp releases_test.cpp snapshot_test.cpp)
+  holdfast_test(${release} SIM_ONLY ${backend_sources} chosen_test.cpp devices_test.cpp
+                figures_test.cpp native_test.cpp pools_test.cpp releases_test.cpp snapshot_test.cpp)
   set(program holdfast_${release}_test)
   # The exports let the program's runtime functions take the place of libcudart's.
   set_target_properties(${program} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
