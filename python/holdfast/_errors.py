@@ -7,7 +7,7 @@ class OutOfMemoryError(Error, MemoryError):
 
 
 class InUseError(Error):
-    """The default resource cannot be replaced now."""
+    """The default resource cannot be replaced now, or a resource cannot pause now."""
 
 
 class DriverError(Error):

@@ -27,6 +27,7 @@ class Options(ctypes.Structure):
         ("device", c_int),
         ("limit", c_size_t),
         ("initial_size", c_size_t),
+        ("budget", c_void_p),
     )
 
 
@@ -100,8 +101,12 @@ hide_from_collector = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
 
 _last_error = _declare("last_error", c_char_p)
 _last_driver_error = _declare("last_driver_error", c_int)
-create = _checked("create", POINTER(Options), POINTER(c_void_p))
+budget_create = _checked("budget_create", c_size_t, POINTER(c_void_p))
+budget_destroy = _declare("budget_destroy", None, c_void_p)
+budget_reserved = _checked("budget_reserved", c_void_p, POINTER(c_size_t))
+create = _checked("create_sized", POINTER(Options), c_size_t, POINTER(c_void_p))
 destroy = _declare("destroy", None, c_void_p)
+locate = _checked("locate", c_void_p, POINTER(c_int), POINTER(c_int))
 default = _checked("default", c_int, POINTER(c_void_p))
 default_pinned = _checked("default_pinned", POINTER(c_void_p))
 set_default = _checked("set_default", c_void_p)
@@ -118,3 +123,12 @@ limit = _checked("limit", c_void_p, POINTER(c_size_t))
 set_limit = _checked("set_limit", c_void_p, c_size_t)
 trim = _checked("trim", c_void_p, c_size_t)
 grant_access = _checked("grant_access", c_void_p, c_int)
+pause = _checked("pause", c_void_p, c_int)
+resume = _checked("resume", c_void_p, c_int)
+paused = _checked("paused", c_void_p, POINTER(c_int))
+wait_for_device = _checked("wait_for_device", c_void_p)
+allocate_growable = _checked("allocate_growable", c_void_p, c_void_p, c_size_t, POINTER(c_void_p))
+resize_growable = _checked(
+    "resize_growable", c_void_p, c_void_p, c_void_p, c_size_t, POINTER(c_size_t)
+)
+free_growable = _declare("free_growable", None, c_void_p, c_void_p, c_void_p)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from ctypes import c_size_t, c_void_p
+from ctypes import c_int, c_size_t, c_void_p, sizeof
 from typing import Literal, NamedTuple, NoReturn
 
 from holdfast import _native
@@ -31,16 +31,46 @@ def _choice(value: str, name: str, choices: tuple[str, ...]) -> int:
     return choices.index(value)
 
 
+def destroy_with(handle: c_void_p, destroy: Callable[..., None], *first: object) -> None:
+    """Calls `destroy(*first, handle.value)` once `handle` is gone."""
+    _native.hide_from_collector(handle)  # Finalizers in a dead cycle may still use it.
+    # At exit other threads may still be using it.
+    weakref.finalize(handle, destroy, *first, handle.value).atexit = False
+
+
 def _limit_or_zero(limit: int | None) -> int:
     if limit == 0:
         raise ValueError("holdfast: `limit` is 0; pass None for no limit")
     return 0 if limit is None else unsigned(limit, "limit")
 
 
+class Budget:
+    """Bounds the sum of its arenas' reserved bytes. Each may take the others' idle memory."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = unsigned(limit, "limit")
+        self._handle = c_void_p()
+        _native.budget_create(self._limit, self._handle)
+        destroy_with(self._handle, _native.budget_destroy)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("holdfast: a Budget cannot be copied or pickled")
+
+    @property
+    def limit(self) -> int:
+        return self._limit
+
+    @property
+    def reserved_bytes(self) -> int:
+        found = c_size_t()
+        _native.budget_reserved(self._handle, found)
+        return found.value
+
+
 class Resource:
     """An arena or a pool. Blocks and streams are integers; stream 0 is the legacy stream.
 
-    A resource's memory goes with the object, unless it has been a default.
+    A resource's memory goes with the object, unless it has been a default or has tensors.
     """
 
     def __init__(
@@ -51,19 +81,21 @@ class Resource:
         device: int | None = None,
         limit: int | None = None,
         initial_size: int = 0,
+        budget: Budget | None = None,
     ) -> None:
+        if not isinstance(budget, Budget | None):
+            raise TypeError(f"holdfast: `budget` must be a Budget, not {type(budget).__name__}")
         options = _native.Options(
             _choice(memory, "memory", _MEMORIES),
             _choice(strategy, "strategy", _STRATEGIES),
             ordinal(device),
             _limit_or_zero(limit),
             unsigned(initial_size, "initial_size"),
+            budget._handle if budget else None,
         )
         self._handle = c_void_p()
-        _native.create(options, self._handle)
-        _native.hide_from_collector(self._handle)  # Finalizers in a dead cycle may free blocks.
-        # At exit other threads may still be using it.
-        weakref.finalize(self._handle, _native.destroy, self._handle.value).atexit = False
+        _native.create(options, sizeof(options), self._handle)
+        destroy_with(self._handle, _native.destroy)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Resource) and self._handle.value == other._handle.value
@@ -73,6 +105,19 @@ class Resource:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("holdfast: a Resource cannot be copied or pickled")
+
+    def _locate(self) -> tuple[int, int]:
+        memory, device = c_int(), c_int()
+        _native.locate(self._handle, memory, device)
+        return memory.value, device.value
+
+    @property
+    def memory(self) -> str:
+        return _MEMORIES[self._locate()[0]]
+
+    @property
+    def device(self) -> int:
+        return self._locate()[1]
 
     def allocate(self, stream: int, size: int, alignment: int = 256) -> int:
         """Returns a block for work on `stream` from here on."""
@@ -148,6 +193,26 @@ class Resource:
         """Lets kernels on another device use every block, later ones too."""
         _native.grant_access(self._handle, ordinal(peer))
 
+    def pause(self, keep: bool = True) -> None:
+        """Waits for the arena's work, and gives all its pages to the driver.
+
+        With `keep`, the contents wait in host memory. Nothing may touch a block until `resume`.
+        """
+        _native.pause(self._handle, not keep)
+
+    def resume(self, *, retain_host_copy: bool = False) -> None:
+        """Restores every block at its address. If that fails, the arena stays paused, intact.
+
+        A retained host copy makes the next pause faster, and goes with `trim`.
+        """
+        _native.resume(self._handle, bool(retain_host_copy))
+
+    @property
+    def paused(self) -> bool:
+        found = c_int()
+        _native.paused(self._handle, found)
+        return bool(found.value)
+
 
 def _immortal(find: Callable[[c_void_p], None]) -> Resource:
     found = Resource.__new__(Resource)
@@ -166,11 +231,19 @@ def default_pinned() -> Resource:
     return _immortal(_native.default_pinned)
 
 
+def checked(resource: Resource) -> Resource:
+    if not isinstance(resource, Resource):
+        raise TypeError(f"holdfast: expected a Resource, not {type(resource).__name__}")
+    return resource
+
+
+def given_or_default(resource: Resource | None) -> Resource:
+    return default() if resource is None else checked(resource)
+
+
 def set_default(resource: Resource) -> None:
     """Makes a resource the default of its device.
 
     Raises InUseError if the present default has live blocks, or has served PyTorch or CuPy.
     """
-    if not isinstance(resource, Resource):
-        raise TypeError(f"holdfast: expected a Resource, not {type(resource).__name__}")
-    _native.set_default(resource._handle)
+    _native.set_default(checked(resource)._handle)

@@ -1,7 +1,9 @@
 """PyTorch on holdfast. No Python runs when a tensor is allocated or freed."""
 
+import contextlib
 import ctypes
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch
 
 from holdfast import _native, _torch_build
 from holdfast._errors import Error
-from holdfast._resource import Statistics, default
+from holdfast._resource import Resource, Statistics, checked, default
 
 _PAGES_MAGIC = b"holdfast-"
 
@@ -26,10 +28,10 @@ def _backend() -> ctypes.PyDLL:
     return ctypes.PyDLL(str(_torch_build.backend_for(root)))
 
 
-def _call_backend(name: str) -> None:
+def _call_backend(name: str, *arguments: object) -> None:
     function = _backend()[f"holdfast_torch_{name}"]
     function.restype = ctypes.c_char_p
-    if failure := function():
+    if failure := function(*arguments):
         raise Error(f"holdfast: {failure.decode(errors='replace')}")
 
 
@@ -58,6 +60,42 @@ def install() -> None:
     """
     _call_backend("install")
     torch.UntypedStorage._share_cuda_ = _share_cuda
+
+
+@functools.cache
+def _keep_random_state_in_default(device: int) -> Any:
+    # In PyTorch 2.11 all graphs share two small tensors, which the first one allocates.
+    if not torch.__version__.startswith("2.11."):
+        return None
+    with torch.cuda.device(device), torch.inference_mode(False):
+        first = torch.cuda.CUDAGraph()
+        first.register_generator_state(torch.cuda.default_generators[device])
+    return first
+
+
+@contextlib.contextmanager
+def use(resource: Resource) -> Iterator[None]:
+    """Sends this thread's new tensors on the resource's device to it, those of graphs included.
+
+    Backward passes that begin in the block run on this thread, so they follow it too.
+    """
+    device = checked(resource).device
+    if torch.cuda.get_allocator_backend() != "holdfast":
+        raise Error("holdfast: call holdfast.torch.install() before holdfast.torch.use()")
+    if default(device).paused:
+        raise Error(
+            "holdfast: the default resource is paused, and PyTorch keeps its own workspaces there. "
+            "Give each model a resource of its own, and pause those"
+        )
+    torch.cuda.init()
+    if not torch.cuda.is_current_stream_capturing():
+        _keep_random_state_in_default(device)
+    _call_backend("begin_choice", resource._handle)
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        _call_backend("end_choice")
 
 
 # Cached, because a MemPool does not keep its allocator alive in every release.

@@ -146,6 +146,18 @@ def tensors_of_a_mem_pool():
     exchange(make)
 
 
+def a_sent_tensor_prevents_a_pause():
+    receiver, resource = receivers()[0], holdfast.Resource()
+    with holdfast.torch.use(resource):
+        receiver.call(keep, filled(MIB, 1))
+    with pytest.raises(holdfast.InUseError, match="another process"):
+        resource.pause()
+    assert receiver.call(read) == [{1}]
+    receiver.call(drop)
+    torch.cuda.ipc_collect()
+    resource.pause()
+
+
 def the_receivers_keep_their_allocators_and_end_cleanly():
     assert [receiver.call(backend) for receiver in receivers()] == ["native", "holdfast"]
     for receiver in receivers():
@@ -172,7 +184,7 @@ SENDING = (
 
 
 def test_sending_from_the_default_arena():
-    run(*SENDING)
+    run(a_sent_tensor_prevents_a_pause, *SENDING)
 
 
 def test_sending_from_a_classic_arena():
