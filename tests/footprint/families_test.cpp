@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -45,23 +46,16 @@ constexpr std::array<peer_bound, 14> peer_bounds{{
 
 std::size_t with_allowance(std::size_t bytes) { return bytes + bytes / 50 + 32 * mib; }
 
-/// Where holdfast's peak is above the peers', as a percentage of the live bytes. Buffers that grow
-/// in turn leave holes with a partly used page at each end. Bound blocks' pages move only after a
-/// wait for the device, so there holdfast is like expandable segments, and not like the pool.
+/// Where holdfast's peak is above the driver's pool, as a percentage of the live bytes. A page
+/// serves bound blocks of another zone only after a wait for the device, as with expandable
+/// segments.
 struct own_bound {
   std::string_view prefix;
   std::string_view contender;
   std::size_t peak;
 };
 
-constexpr std::array<own_bound, 6> own_bounds{{
-    {"growing/buffers", "", 135},
-    {"growing/buffer", "bound_arena", 152},
-    {"growing/vector", "device_arena", 120},
-    {"growing/vector", "bound_arena", 135},
-    {"survivors/between_8MiB-64MiB", "bound_arena", 190},
-    {"phases/", "bound_arena", 200},
-}};
+constexpr std::array<own_bound, 1> own_bounds{{{"phases/clean", "bound_arena", 150}}};
 
 void expect_near_peers(const workload& work, std::string_view contender, const measurement& got) {
   const auto bound = std::ranges::find_if(
@@ -81,19 +75,24 @@ void expect_four_times_live(const workload& /*work*/, std::string_view /*contend
   EXPECT_LE(got.peak.reserved, 4 * got.peak.live);
 }
 
+bench::footprint::contender contender_named(std::string_view name) {
+  for (const bench::footprint::contender& each : bench::footprint::arenas()) {
+    if (each.name == name) return each;
+  }
+  throw std::invalid_argument("no such contender");
+}
+
 /// Calls `check` for each workload of `family` that the contender plays.
 template <class Check>
 void play_family(std::string_view family, std::string_view name, std::uint64_t seeds,
                  const Check& check) {
-  const auto contenders = bench::footprint::arenas();
-  const auto who = std::ranges::find(contenders, name, &bench::footprint::contender::name);
-  ASSERT_NE(who, contenders.end());
+  const bench::footprint::contender who = contender_named(name);
   std::size_t played = 0;
   for (std::uint64_t seed = 1; seed <= seeds; ++seed) {
     for (const workload& work : bench::footprint::families(seed)) {
-      if (!work.name.starts_with(family) || !who->plays(work)) continue;
-      SCOPED_TRACE(work.name + ", seed " + std::to_string(seed) + ", on " + who->name);
-      const measurement got = play(work, *who);
+      if (!work.name.starts_with(family) || !who.plays(work)) continue;
+      SCOPED_TRACE(work.name + ", seed " + std::to_string(seed) + ", on " + who.name);
+      const measurement got = play(work, who);
       EXPECT_EQ(got.error, "");
       EXPECT_LE(got.peak.taken, got.peak.reserved) << "the statistics miss some memory";
       check(work, name, got);
@@ -118,6 +117,17 @@ TEST_F(Families, PhasesStayNearThePeers) { expect_both_interfaces_near_peers("ph
 
 TEST_F(Families, TenantsStayNearThePeers) {
   play_family("tenants/", "device_arena", 3, expect_near_peers);
+}
+
+TEST_F(Families, ALimitAtTheUnlimitedPeakCausesNoFailure) {
+  for (const char* name : {"device_arena", "bound_arena"}) {
+    for (const char* family : {"survivors/", "growing/", "phases/"}) {
+      play_family(family, name, 1, [](workload work, std::string_view who, const measurement& got) {
+        work.limit = got.peak.reserved;
+        EXPECT_EQ(play(work, contender_named(who)).error, "");
+      });
+    }
+  }
 }
 
 // The remaining bounds are holdfast's own goals. The peers do not pace a host that runs ahead.

@@ -46,8 +46,8 @@ class arena_front : public virtual resource_core {
     const block_record record = end_block(slot, begin, bytes);
     if (!record) return;
     const range block{begin, live_.size_of(record)};
-    if (is_usual && !record.is(block_record::listed) && plain_sizes() != 0 &&
-        !awaited_.contains(stream)) [[likely]] {
+    if (is_usual && !record.is_special() && plain_sizes() != 0 && !awaited_.contains(stream))
+        [[likely]] {
       if (const locked_lane own = lane_table_.find(id)) [[likely]] {
         if (own->cache.put(block)) return own->unreported.freed(block.size);
         if (try_overflow(*own, stream, block)) return;

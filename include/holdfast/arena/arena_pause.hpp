@@ -33,7 +33,10 @@ inline void arena_state::resume(host_copy copy) {
     const activity busy("holdfast: resume");
     give_back_all();  // what was freed meanwhile needs no page
     const std::size_t bytes = mapped_->paused_bytes();
-    obtain({}, bytes, false, [&](effort) { return pausing_.resume() ? 0 : nowhere; });
+    // The user's callback would spill blocks that have no pages.
+    const auto attempt = [&](effort) { return pausing_.resume() ? 0 : nowhere; };
+    if (try_remedies(bytes, false, attempt) == nowhere)
+      throw out_of_memory(describe_shortage({}, bytes));
     set_paused(false);
   }
   if (copy == host_copy::release) pausing_.drop_host_copy();
@@ -42,7 +45,7 @@ inline void arena_state::resume(host_copy copy) {
 inline void arena_state::trim(std::size_t keep) {
   resource_state::trim(keep);
   const std::unique_lock lock(pausing_.mutex, std::try_to_lock);
-  if (lock && !pausing_.has_begun()) pausing_.drop_host_copy();
+  if (lock && (!pausing_.has_begun() || stats().used_bytes == 0)) pausing_.drop_host_copy();
 }
 
 // Streams of other contexts, and kernels on other devices, may use live blocks too.

@@ -100,7 +100,7 @@ class arena_state final : public resource_state, public arena_front {
                               watcher_, options)),
         lanes_(lane_table_, heap_, pending_, usage_, device_.primary(), kind == memory_kind::device,
                backing_->limit()),
-        supply_(device_, heap_, lanes_, *backing_, options.initial_size) {
+        supply_(device_, heap_, lanes_, *backing_, usage_, options.initial_size) {
     backing_->join(options.budget);
     set_paused(false);
     if (options.initial_size == 0) return;
@@ -123,6 +123,8 @@ class arena_state final : public resource_state, public arena_front {
   backing& memory() noexcept { return *backing_; }
 
   placement::zone zone_at(address at) const noexcept { return heap_.regions.zone_at(at); }
+
+  std::vector<range> homes_of(range block) const { return heap_.regions.views.homes_of(block); }
 
   std::size_t largest_free_block() override {
     std::size_t largest = 0;
@@ -293,7 +295,8 @@ class arena_state final : public resource_state, public arena_front {
   void* hand_out(maybe_stream stream, range block, std::size_t bytes,
                  std::size_t alignment) override {
     scope_guard give_back([&] { free_generally(stream, block); });
-    live_.open(block, bytes, alignment == placement::wide_unit);
+    live_.open(block, bytes, alignment == placement::wide_unit,
+               heap_.regions.views.contains(block.begin));
     give_back.dismiss();
     if (watcher_ != nullptr) watcher_->block_added(pointer_to(block.begin), bytes);
     return pointer_to(block.begin);
@@ -325,6 +328,10 @@ class arena_state final : public resource_state, public arena_front {
     usage_.allocated(wanted.size);
     keep_watch();
     return block;
+  }
+
+  void end_stream(stream_ref dying) override {
+    if (lanes_.has_cached(dying.known_id()) && device_.primary().alive()) flush(dying);
   }
 
   void keep_watch() noexcept {
@@ -367,7 +374,10 @@ class arena_state final : public resource_state, public arena_front {
 
   void free_on(stream_ref stream, range block) override {
     if (watcher_ != nullptr) watcher_->blocks_removed(pointer_to(block.begin), block.size);
-    misses_.overflow(*lanes_.claim(stream), stream, block);
+    const locked_lane own = lanes_.claim(stream);
+    if (!heap_.regions.views.contains(block.begin)) return misses_.overflow(*own, stream, block);
+    usage_.report(own->unreported);
+    lanes_.adopt(*own, stream, block);
   }
 
   void release(range unused) override { misses_.release(unused); }
@@ -407,7 +417,7 @@ class arena_state final : public resource_state, public arena_front {
 
   survey survey_unused() {
     std::unique_lock lock(backing_->mutex);
-    survey all(backing_->address_ranges(), backing_->extents());
+    survey all(backing_->address_ranges(), backing_->extents(), heap_.regions.views);
     lock.unlock();
     lanes_.for_each([&](lane& each) {
       std::vector<range> cached;
@@ -448,8 +458,7 @@ class arena_state final : public resource_state, public arena_front {
   heap heap_;
   const misuse misuse_{blocks_, live_, heap_.regions};
   const std::unique_ptr<backing> backing_;
-  mapped_backing* const mapped_ =
-      backing_->maps_pages() ? static_cast<mapped_backing*>(backing_.get()) : nullptr;
+  mapped_backing* const mapped_ = backing_->as_mapped();
   lanes lanes_;
   supply supply_;
   miss_path misses_{{kind_ == memory_kind::device, lanes_, supply_, heap_, *backing_, pending_,

@@ -21,17 +21,27 @@ class cache_allowance {
 
   void set_limit(std::size_t arena_limit) noexcept { total_ = total_for(arena_limit); }
 
+  /// Note [Persistence]
+  /// Streams that die without notice use up any fixed allowance, and no event can bring it back. So
+  /// the ceiling rises by half of `total_` with each eightfold of the refusals that a stream has
+  /// met. A stream that outlasts the dead ones thus gets its cache, and what they can strand grows
+  /// only with the logarithm of their lives. Beyond the first ceiling, large shares are for streams
+  /// that allocate: one that only frees would keep its blocks from everyone.
+  ///
   /// Makes `share` at least `wanted`, if the allowance can spare that.
-  bool raise(std::size_t& share, std::size_t wanted) noexcept {
+  bool raise(std::size_t& share, std::size_t wanted, std::size_t& refusals,
+             bool allocates) noexcept {
     if (wanted <= share) return true;
     wanted = placement::round_up(wanted, step_);
     const std::size_t total = total_.load(std::memory_order_relaxed);
     if (wanted > total / 2) return false;
-    // Large shares leave a quarter, so that every stream can still cache small blocks.
-    const std::size_t ceiling = wanted > total / 64 ? total / 4 * 3 : total;
+    const bool is_small = wanted <= total / 64;
+    const std::size_t rises = is_small || allocates ? (std::bit_width(refusals / 256) + 2) / 3 : 0;
+    // Large shares leave room, so that every stream can still cache small blocks.
+    const std::size_t ceiling = total / 2 * (rises + 1) + (is_small ? total / 8 : 0);
     std::size_t lent = lent_.load(std::memory_order_relaxed);
     do {
-      if (lent + wanted - share > ceiling) return false;
+      if (lent + wanted - share > ceiling) return ++refusals, false;
     } while (!lent_.compare_exchange_weak(lent, lent + wanted - share, std::memory_order_relaxed));
     share = wanted;
     return true;

@@ -15,9 +15,17 @@ struct heap {
   placement::free_ranges ranges;
 
   void give(placement::range unused) {
-    const placement::zone where = regions.zone_at(unused.begin);
     const std::lock_guard held(lock);
-    ranges.give(unused, where, regions);
+    give_to(ranges, unused, regions.zone_at(unused.begin));
+  }
+
+  /// A stitched block goes home. If it throws, nothing has changed.
+  void give_to(placement::free_ranges& target, placement::range freed, placement::zone where) {
+    if (!regions.views.contains(freed.begin)) return target.give(freed, where, regions);
+    const std::vector<placement::range> homes = regions.views.homes_of(freed);
+    target.reserve(homes.size());
+    regions.views.end_block(freed.begin);
+    for (const placement::range home : homes) target.give(home, placement::zone::large, regions);
   }
 
   placement::address take(const placement::request& wanted) {

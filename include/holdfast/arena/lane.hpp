@@ -49,6 +49,7 @@ struct alignas(64) lane {
   driver::context context;
   CUstream handle = nullptr;  // only ever compared
   std::size_t traffic = 0;    // times that it has asked for an allowance
+  std::size_t refusals = 0;   // see Note [Persistence]
   std::size_t refills = 0;
   std::atomic<bool> has_pending{false};  // read without the lock, to pass over idle lanes
 };

@@ -35,6 +35,10 @@ class lanes {
 
   locked_lane find_to_take(driver::stream_id id) const noexcept { return table_.find_to_take(id); }
 
+  bool has_cached(driver::stream_id id) const noexcept {
+    const locked_lane own = table_.find_to_take(id);
+    return own && own->cache.allowance != 0;
+  }
   std::size_t count() const noexcept { return table_.count(); }
 
   void set_limit(std::size_t limit) noexcept { allowance_.set_limit(limit); }
@@ -51,7 +55,7 @@ class lanes {
       taken.context = context;
       taken.handle = stream->get();
       taken.is_interleaved = false;
-      taken.traffic = taken.refills = 0;
+      taken.traffic = taken.refusals = taken.refills = 0;
     });
   }
 
@@ -114,10 +118,10 @@ class lanes {
     allowance_.lower(own.cache.allowance, 0);
   }
 
-  /// Gives the stream a pending range that it has been ordered behind.
+  /// Gives the stream a stitched block that it frees, or a pending range that it now follows.
   void adopt(lane& own, stream_ref stream, range part) {
     record(own, stream);
-    own.open->ranges.give(part, heap_.regions.zone_at(part.begin), heap_.regions);
+    heap_.give_to(own.open->ranges, part, heap_.regions.zone_at(part.begin));
     usage_.freed(part.size);
   }
 
@@ -189,7 +193,8 @@ class lanes {
   // Only the arena's own context is covered by its device-wide wait.
   bool make_room(lane& own, std::size_t bytes) noexcept {
     return ++own.traffic > traffic_to_earn_an_allowance && own.context == primary_ &&
-           allowance_.raise(own.cache.allowance, own.cache.bytes() + bytes);
+           allowance_.raise(own.cache.allowance, own.cache.bytes() + bytes, own.refusals,
+                            own.refills != 0);
   }
 
   static void record(lane& own, stream_ref stream) {

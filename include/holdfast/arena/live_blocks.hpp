@@ -35,8 +35,9 @@ class live_blocks {
     return slot != nullptr;
   }
 
-  void open(range block, std::size_t bytes, bool wide) const {
-    const block_record fresh = record_for(block, bytes, wide);
+  void open(range block, std::size_t bytes, bool wide, bool is_stitched) const {
+    block_record fresh = record_for(block, bytes, wide);
+    if (is_stitched) fresh = fresh.with(block_record::stitched);
     table_.make_slot(block).update([&](block_record before) {
       return before.is(block_record::listed) ? fresh.with(block_record::listed) : fresh;
     });

@@ -77,6 +77,14 @@ class miss_path {
     lanes_.collect_all(except);
   }
 
+  /// Before growth. See Note [Pacing].
+  template <class PendingBytes, class Found>
+  void pace(std::size_t size, const PendingBytes& pending_bytes, const Found& found) {
+    const std::size_t peak = parts_.used.peak();
+    const std::size_t grown = parts_.memory.reserved() + size;
+    pacing_.wait(size, peak, grown - std::min(grown, peak), pending_bytes, found);
+  }
+
   /// Before pages are mapped outside the heap: its own go first, if much is idle.
   void make_way(std::size_t bytes) {
     if (!has_much_idle()) return;
@@ -136,21 +144,25 @@ class miss_path {
     collect(many_batches, id);
     block = supply_.search(stream, wanted);
     if (block == nowhere && is_ordered(stream)) block = adopt_pending(*stream, wanted, id);
-    if (block == nowhere) block = pace(stream, id, wanted);
+    if (block == nowhere) block = await_pending(stream, id, wanted);
+    if (block == nowhere && is_ordered(stream))
+      block = supply_.stitch(*stream, wanted, stitcher::urgency::thrift);
     if (block != nowhere) return block;
     move_idle_pages(stream, wanted);
     return supply_.grow(stream, wanted);
   }
 
-  address pace(maybe_stream stream, driver::stream_id ordered, const placement::request& wanted) {
-    const std::size_t peak = parts_.used.peak();
-    const std::size_t grown = parts_.memory.reserved() + wanted.size;
-    if (parts_.memory.reserved() < peak + much_idle) return nowhere;
+  address await_pending(maybe_stream stream, driver::stream_id ordered,
+                        const placement::request& wanted) {
+    if (parts_.memory.reserved() < parts_.used.peak() + much_idle) return nowhere;
     // A lane's ranges share two events. Each batch that leaves it has its own, and comes back
     // sooner.
     lanes_.retire_all_pending(ordered);
     address block = nowhere;
-    pacing_.wait(wanted.size, peak, grown - std::min(grown, peak), [&] {
+    const auto pending_bytes = [&] {
+      return parts_.pending.has_fenced() ? parts_.pending.bytes() : 0;
+    };
+    pace(wanted.size, pending_bytes, [&] {
       collect(many_batches, ordered);
       return (block = supply_.search(stream, wanted)) != nowhere;
     });
@@ -186,7 +198,7 @@ class miss_path {
   lanes& lanes_ = parts_.streams;
   supply& supply_ = parts_.source;
   std::atomic<bool> has_large_zone_{false};
-  pacing pacing_{parts_.pending};
+  pacing pacing_;
   const host_batches batches_{!parts_.orders_streams, lanes_, parts_.memory, parts_.used, supply_};
 };
 

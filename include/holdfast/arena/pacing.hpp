@@ -9,7 +9,6 @@
 #include <cstddef>
 
 #include <holdfast/core/observer.hpp>
-#include <holdfast/pending/pending_frees.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
@@ -20,21 +19,20 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 /// time, and after a few of those the arena just grows. Thread-safe.
 class pacing {
  public:
-  explicit pacing(const pending_frees& pending) noexcept : pending_(pending) {}
-
   /// Polls `found` for as long as is due. `excess` is what growth would reserve beyond the peak
-  /// use.
-  template <class Found>
-  void wait(std::size_t size, std::size_t peak_used, std::size_t excess, const Found& found) {
+  /// use, and `pending_bytes()` is what a wait could bring back.
+  template <class PendingBytes, class Found>
+  void wait(std::size_t size, std::size_t peak_used, std::size_t excess,
+            const PendingBytes& pending_bytes, const Found& found) {
     const std::size_t generous = std::max({least_generous, 2 * size, peak_used / 8});
-    const std::size_t pending = pending_.bytes();
+    const std::size_t pending = pending_bytes();
     if (pending < generous / 2) vain_waits_ = 0;
     const int vain = vain_waits_;
     if (pending < generous / 2 || vain > most_doublings || excess <= generous << vain) return;
 
     const activity waiting("holdfast: wait for a stream");
     const auto deadline = clock::now() + first_wait * (1 << doublings_);
-    for (unsigned microseconds = 4; pending_.has_fenced();
+    for (unsigned microseconds = 4; pending_bytes() != 0;
          microseconds = std::min(2 * microseconds, 200U)) {
       if (found()) return void(vain_waits_ = 0);
       if (clock::now() > deadline) {
@@ -53,7 +51,6 @@ class pacing {
   static constexpr std::chrono::milliseconds first_wait{100};
   static constexpr int most_doublings = 3;
 
-  const pending_frees& pending_;
   std::atomic<int> vain_waits_{0};  // in a row
   std::atomic<int> doublings_{0};   // of the time, which stays as long as the slowest step needs
 };

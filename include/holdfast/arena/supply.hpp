@@ -9,6 +9,7 @@
 
 #include <holdfast/arena/bound/bound_lane.hpp>
 #include <holdfast/arena/lanes.hpp>
+#include <holdfast/arena/stitcher.hpp>
 #include <holdfast/core/resource.hpp>
 #include <holdfast/pages/backing.hpp>
 #include <holdfast/resource/memory_source.hpp>
@@ -19,12 +20,13 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 class supply {
  public:
   supply(const driver::device& device, heap& shared, lanes& streams, backing& memory,
-         std::size_t initial_size) noexcept
+         const usage& used, std::size_t initial_size) noexcept
       : device_(device),
         heap_(shared),
         lanes_(streams),
         backing_(memory),
-        initial_size_(initial_size) {}
+        initial_size_(initial_size),
+        stitcher_(memory.as_mapped(), shared.regions, used) {}
 
   std::size_t initial_size() const noexcept { return initial_size_; }
 
@@ -65,27 +67,25 @@ class supply {
   }
 
   address grow(bound_lane& own, const placement::request& wanted) {
-    std::unique_lock lock(own.lock);
-    const bool is_apart = wanted.zone == placement::zone::large &&
-                          own.borrowed + wanted.size > bound_lane::most_shared_bytes;
-    lock.unlock();
-    const auto in_own_space = [&]<class Step>(const Step& step) {
-      const std::lock_guard lane_held(own.lock);
-      const std::lock_guard heap_held(heap_.lock);
-      const std::size_t before = own.ranges.bytes();
-      const auto result = step(space_of(own), is_apart ? own.ranges : heap_.ranges);
-      if constexpr (std::is_same_v<decltype(result), const address>) {
-        own.count_borrowed(own.ranges.bytes() + (result != nowhere ? wanted.size : 0) - before);
-      }
-      return result;
-    };
-    return grow(wanted, is_apart ? &own : nullptr, in_own_space);
+    const bound_space in_own_space{*this, own, wanted};
+    return grow(wanted, in_own_space.owner(), in_own_space);
+  }
+
+  /// These grow only by what the holes lack. See Note [Views].
+  address stitch(stream_ref stream, const placement::request& wanted, stitcher::urgency why) {
+    return stitch(wanted, why, nullptr, stream_space{*this, lane::id_of(stream)});
+  }
+
+  address stitch(bound_lane& own, const placement::request& wanted, stitcher::urgency why) {
+    const bound_space in_own_space{*this, own, wanted};
+    return stitch(wanted, why, in_own_space.owner(), in_own_space);
   }
 
   /// Looks everywhere, then gives up idle extents until a new one fits. Live blocks never move.
   address rearrange(maybe_stream stream, const placement::request& wanted, device_wait how) {
     address block = search(stream, wanted, all_runs, !backing_.maps_pages());
     if (block == nowhere) block = grow(stream, wanted);
+    if (block == nowhere && stream) block = stitch(*stream, wanted, stitcher::urgency::shortage);
     while (block == nowhere && shrink(wanted.size, 0, how)) block = grow(stream, wanted);
     return block != nowhere ? block : search(stream, wanted, all_runs, true);
   }
@@ -160,6 +160,73 @@ class supply {
     }
   };
 
+  class bound_space {
+   public:
+    bound_space(supply& of, bound_lane& own, const placement::request& wanted)
+        : of_(of), own_(own), size_(wanted.size) {
+      const std::lock_guard lock(own.lock);
+      is_apart_ = wanted.zone == placement::zone::large &&
+                  own.borrowed + size_ > bound_lane::most_shared_bytes;
+    }
+
+    const void* owner() const noexcept { return is_apart_ ? &own_ : nullptr; }
+
+    template <class Step>
+    std::invoke_result_t<Step, space, placement::free_ranges&> operator()(const Step& step) const {
+      const std::lock_guard lane_held(own_.lock);
+      const std::lock_guard heap_held(of_.heap_.lock);
+      const std::size_t before = own_.ranges.bytes();
+      const auto result = step(of_.space_of(own_), is_apart_ ? own_.ranges : of_.heap_.ranges);
+      if constexpr (std::is_same_v<decltype(result), const address>) {
+        own_.count_borrowed(own_.ranges.bytes() + (result != nowhere ? size_ : 0) - before);
+      }
+      return result;
+    }
+
+   private:
+    supply& of_;
+    bound_lane& own_;
+    std::size_t size_;
+    bool is_apart_ = false;
+  };
+
+  template <class InOwnSpace>
+  address stitch(const placement::request& wanted, stitcher::urgency why, const void* owner,
+                 const InOwnSpace& in_own_space) {
+    if (!stitcher_.suits(wanted, why)) return nowhere;
+    std::unique_lock lock(backing_.mutex);
+    std::vector<range> holes;
+    const auto look = [&](const space& free, auto&) {
+      const address block = free.take_from_shortest_run(wanted);
+      return block != nowhere ? block
+                              : stitcher_.take(free, holes = stitcher::holes_of(free), wanted);
+    };
+    if (const address block = in_own_space(look); block != nowhere) return block;
+    stitcher::plan plan = stitcher_.plan_view(holes, wanted, why);
+    if (plan.homes.empty()) return nowhere;
+    if (why == stitcher::urgency::thrift &&
+        !stitcher_.pays(wanted.size, plan.missing,
+                        backing_.growth_for(wanted, widener_for(in_own_space), owner))) {
+      return nowhere;
+    }
+    if (plan.missing != 0) {
+      const placement::request rest{plan.missing, placement::unit, wanted.zone};
+      const range fresh =
+          add_memory([&] { return backing_.grow(rest, std::identity(), {owner}, lock); });
+      if (fresh.size == 0) return nowhere;
+      undo_on_failure(fresh, lock, [&] {
+        in_own_space([&](const space&, placement::free_ranges& gainer) {
+          gainer.give(fresh, wanted.zone, heap_.regions);
+          return nowhere;
+        });
+      });
+      plan.homes.push_back(fresh);
+    }
+    const auto active = device_.activate();
+    const activity growing("holdfast: grow");
+    return backing_.as_mapped()->add_view(plan.homes) ? in_own_space(look) : nowhere;
+  }
+
   template <class InOwnSpace>
   static backing::widener widener_for(const InOwnSpace& in_own_space) {
     return [&](range gap) {
@@ -211,7 +278,7 @@ class supply {
   std::vector<range> take_idle_extents(std::size_t enough, std::size_t keep) {
     const auto& extents = backing_.extents();
     const std::lock_guard lock(heap_.lock);
-    std::vector<range> holes = heap_.ranges.list();
+    std::vector<range> holes = heap_.ranges.list(backing_.granule());
     std::sort(holes.begin(), holes.end(), [](range a, range b) { return a.begin > b.begin; });
     std::vector<range> idle;
     std::vector<range> hole_of;
@@ -244,6 +311,7 @@ class supply {
   lanes& lanes_;
   backing& backing_;
   const std::size_t initial_size_;
+  stitcher stitcher_;
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -10,6 +10,7 @@
 
 #include <holdfast/arena/snapshot.hpp>
 #include <holdfast/core/statistics.hpp>
+#include <holdfast/pages/view_map.hpp>
 #include <holdfast/placement/painter.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
@@ -17,10 +18,13 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 class survey {
  public:
   /// `addresses` may also cover what is not mapped.
-  survey(std::vector<range> addresses, std::map<address, std::size_t> extents)
-      : addresses_(std::move(addresses)), extents_(std::move(extents)) {}
+  survey(std::vector<range> addresses, std::map<address, std::size_t> extents,
+         const view_map& views)
+      : addresses_(std::move(addresses)), extents_(std::move(extents)), views_(views) {}
 
-  void add(range part, range_state state) { parts_.push_back({part.begin, part.size, state}); }
+  void add(range part, range_state state) {
+    for (const range home : views_.homes_of(part)) parts_.push_back({home.begin, home.size, state});
+  }
   void add(const std::vector<range>& parts, range_state state) {
     for (const range each : parts) add(each, state);
   }
@@ -93,6 +97,7 @@ class survey {
 
   std::vector<range> addresses_;
   std::map<address, std::size_t> extents_;
+  const view_map& views_;
   std::vector<snapshot_entry> parts_;
 };
 

@@ -9,6 +9,11 @@
 
 namespace holdfast::inline HOLDFAST_RELEASE {
 
+namespace detail {
+/// Lets resources fence what a stream has freed, while its handle can still be used.
+inline constinit std::atomic<void (*)(stream_ref) noexcept> before_stream_ends{nullptr};
+}  // namespace detail
+
 /// As in CUDA: a lower number goes first, and one outside the device's range counts as the nearest.
 struct priority {
   int value = 0;
@@ -23,6 +28,19 @@ class stream {
   /// A stream in a context that the caller keeps alive.
   explicit stream(const driver::context& context, priority rank = {})
       : handle_(context, rank.value) {}
+
+  stream(stream&&) noexcept = default;
+  stream& operator=(stream&& other) noexcept {
+    stream taken(std::move(other));
+    std::swap(handle_, taken.handle_);
+    std::swap(id_, taken.id_);
+    return *this;
+  }
+
+  ~stream() {
+    const auto tell = detail::before_stream_ends.load();
+    if (tell != nullptr && get() != nullptr && handle_.alive()) tell(*this);
+  }
 
   CUstream get() const noexcept { return handle_.get(); }
   void wait(const event& earlier) const { earlier.precede(get()); }

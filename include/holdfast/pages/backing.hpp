@@ -18,6 +18,8 @@
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
+class mapped_backing;
+
 /// Every call needs the device's context and a relaxed-capture scope around it.
 class backing {
  public:
@@ -51,10 +53,17 @@ class backing {
                                   const void* /*owner*/) {
     return false;
   }
+  /// How many bytes that would map.
+  virtual std::size_t growth_for(const placement::request& wanted, const widener&,
+                                 const void* /*owner*/) {
+    return wanted.size;
+  }
+
   /// Like `grow`, but it must begin at `next.begin`.
   virtual range extend(range /*next*/) { return {}; }
   /// If not, extents are separate allocations, and giving one back waits for the device.
   virtual bool maps_pages() const noexcept = 0;
+  virtual mapped_backing* as_mapped() noexcept { return nullptr; }
   virtual void set_access(int ordinal, bool granted) = 0;
   virtual bool accessible_from(int ordinal) = 0;
 
@@ -65,6 +74,8 @@ class backing {
     const std::size_t own = most - std::min(most, reserved());
     return budget_ ? std::min(own, budget_->room()) : own;
   }
+  /// No extent is smaller.
+  std::size_t granule() const noexcept { return granule_; }
   /// How much of the limit can be reserved.
   std::size_t usable_limit() const noexcept { return placement::round_down(limit(), granule_); }
   std::size_t peak_reserved() const noexcept { return peak_reserved_; }
@@ -75,9 +86,12 @@ class backing {
   /// The extents that a live block lies in.
   range extents_around(range block) {
     const std::lock_guard lock(mutex);
-    const auto first = std::prev(extents_.upper_bound(block.begin));
-    const auto last = std::prev(extents_.lower_bound(block.end()));
-    return {first->first, last->first + last->second - first->first};
+    const std::vector<range> homes = spans_.views.homes_of(block);
+    const auto first = std::prev(extents_.upper_bound(homes.front().begin));
+    const auto last = std::prev(extents_.lower_bound(homes.back().end()));
+    const std::size_t before = homes.front().begin - first->first;
+    return {block.begin - before,
+            before + block.size + last->first + last->second - homes.back().end()};
   }
 
   /// Before anything is reserved.
@@ -115,14 +129,13 @@ class backing {
     for (address at = whole_extents.begin; at != whole_extents.end();) {
       auto extent = extents_.extract(at);
       const range going{at, extent.mapped()};
-      const placement::zone where = spans_.zone_at(at);
+      const bool is_reserved = has_page(at);
       // The listener hears first, because another thread may get the address as soon as it is free.
-      if (listener_) listener_(going, where, false);
+      if (is_reserved) announce(going, false);
       scope_guard put_back([&] {
         extents_.insert(std::move(extent));
-        if (listener_) listener_(going, where, true);
+        if (is_reserved) announce(going, true);
       });
-      const bool is_reserved = has_page(at);
       maps_pages() ? give_back(going) : unlocked(lock, [&] { give_back(going); });
       put_back.dismiss();
       if (is_reserved) refund(going.size);
@@ -171,6 +184,10 @@ class backing {
     return step();
   }
 
+  void announce(range extent, bool is_new) const noexcept {
+    if (listener_) listener_(extent, spans_.zone_at(extent.begin), is_new);
+  }
+
   void note_peak() noexcept { peak_reserved_ = std::max(peak_reserved(), reserved()); }
 
   /// Their bytes have been claimed.
@@ -186,9 +203,8 @@ class backing {
 
  private:
   void announce(const std::map<address, std::size_t>& made) const noexcept {
-    if (!listener_) return;
     for (const auto& [begin, size] : made) {
-      listener_({begin, size}, spans_.zone_at(begin), true);
+      if (has_page(begin)) announce({begin, size}, true);
     }
   }
 

@@ -35,6 +35,13 @@ class mapped_backing final : public page_table {
     return cheapest(wanted, widen, owner).breaks_ground();
   }
 
+  std::size_t growth_for(const placement::request& wanted, const widener& widen,
+                         const void* owner) override {
+    return std::min(cheapest(wanted, widen, owner).needed, wanted.size);
+  }
+
+  mapped_backing* as_mapped() noexcept override { return this; }
+
   range extend(range next) override {
     plan found;
     for (region& around : regions_) {
@@ -197,6 +204,7 @@ class mapped_backing final : public page_table {
   }
 
   void release_addresses() override {
+    views().release_addresses();
     for (std::size_t i = regions_.size(); i-- > 0;) {
       const range span = regions_[i].span;
       const bool is_empty = extents().lower_bound(span.begin) == extents().lower_bound(span.end());

@@ -12,6 +12,7 @@
 
 #include <holdfast/pages/backing.hpp>
 #include <holdfast/pages/device_pages.hpp>
+#include <holdfast/pages/page_views.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
@@ -29,6 +30,8 @@ class page_table : public backing {
       for (const auto& [begin, size] : extents()) {
         if (!unmapped_.contains(begin)) driver::api().page_set_access(begin, size, &change, 1);
       }
+      views_.for_each_mapped(
+          [&](range page) { driver::api().page_set_access(page.begin, page.size, &change, 1); });
     };
     scope_guard undo([&] { driver::guarded([&] { change_all(!granted); }); });
     change_all(granted);
@@ -42,6 +45,13 @@ class page_table : public backing {
     const std::lock_guard lock(mutex);
     return has_access(ordinal);
   }
+
+  /// See Note [Views]. `homes` are whole pages. False if memory or addresses are short.
+  bool add_view(std::span<const range> homes) {
+    return views_.add(homes, granule_, [&](range mapped) { return grant_access(mapped); });
+  }
+
+  page_views& views() noexcept { return views_; }
 
   /// The extents, joined into runs of about `longest` bytes that one driver call can cover.
   std::vector<range> runs(std::size_t longest) const {
@@ -60,6 +70,7 @@ class page_table : public backing {
   /// The first half of a pause. The pages live on, so `map_again` can undo it, even if it throws.
   void unmap_all() {
     const driver::table& cuda = driver::api();
+    views_.unmap_all();
     for (const auto& [begin, size] : extents()) {
       const auto [entry, is_new] = unmapped_.try_emplace(begin);
       if (!is_new) continue;
@@ -80,6 +91,7 @@ class page_table : public backing {
       release_page(*std::exchange(page, std::nullopt));
       const std::size_t size = extents().find(begin)->second;
       refund(size);
+      announce({begin, size}, false);
       paused_bytes_ += size;
     }
   }
@@ -103,9 +115,11 @@ class page_table : public backing {
       if (!pages_.map(extent)) return false;
       unclaim.dismiss();
       paused_bytes_ -= extent.size;
+      announce(extent, true);
     }
     note_peak();
-    return grant_access(run);
+    const auto grant = [&](range mapped) { return grant_access(mapped); };
+    return grant(run) && views_.map_again(run, grant);
   }
 
  protected:
@@ -141,6 +155,7 @@ class page_table : public backing {
   }
 
   void unmap_after_a_reset() noexcept {
+    views_.release_after_a_reset();
     for (const auto& [begin, size] : extents()) driver::api().page_unmap.raw(begin, size);
   }
 
@@ -161,6 +176,7 @@ class page_table : public backing {
   }
 
   void give_back(range extent) final {
+    views_.remove_page(extent.begin);
     const auto paused = unmapped_.extract(extent.begin);
     if (!paused) return driver::api().page_unmap(extent.begin, extent.size);
     if (paused.mapped()) return release_page(*paused.mapped());
@@ -168,6 +184,7 @@ class page_table : public backing {
   }
 
   device_pages pages_{device_};
+  page_views views_{extents(), spans_};
   std::vector<CUmemAccessDesc> access_;
   std::map<address, std::optional<CUmemGenericAllocationHandle>> unmapped_;
   std::atomic<std::size_t> paused_bytes_{0};

@@ -24,7 +24,7 @@ class pausing {
   pausing(const driver::device& device, page_table* memory) noexcept
       : device_(device), memory_(memory) {}
 
-  std::recursive_mutex mutex;  // a resume may run the user's callback
+  std::mutex mutex;
 
   /// Whether any page may be missing.
   bool has_begun() const noexcept { return has_begun_; }

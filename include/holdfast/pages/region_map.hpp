@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 
+#include <holdfast/pages/view_map.hpp>
 #include <holdfast/placement/address_filter.hpp>
 #include <holdfast/platform/spin_lock.hpp>
 
@@ -12,6 +13,8 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 /// The stretches of addresses within which blocks may merge. Thread-safe.
 class region_map {
  public:
+  view_map views;  // each is a region too
+
   void add(range span, placement::zone where) {
     const std::lock_guard lock(lock_);
     regions_.emplace(span.begin, region{span.end(), where});
@@ -20,8 +23,7 @@ class region_map {
 
   void remove(address begin) noexcept {
     const std::lock_guard lock(lock_);
-    regions_.erase(begin);
-    beginnings_.remove(begin);
+    if (regions_.erase(begin) != 0) beginnings_.remove(begin);
   }
 
   /// Whether a block may span `at`.

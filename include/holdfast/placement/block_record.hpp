@@ -11,10 +11,11 @@ namespace holdfast::inline HOLDFAST_RELEASE::placement {
 class block_record {
  public:
   enum flag : std::uint64_t {
-    live = 1,    // allocated, and not yet freed
-    listed = 2,  // a graph or a recorded use has a say in its free; this can outlast `live`
-    bound = 4,   // see Note [Bound blocks]
-    wide = 8,    // its size was rounded up to `wide_unit`
+    live = 1,       // allocated, and not yet freed
+    listed = 2,     // a graph or a recorded use has a say in its free; this can outlast `live`
+    bound = 4,      // see Note [Bound blocks]
+    wide = 8,       // its size was rounded up to `wide_unit`
+    stitched = 16,  // see Note [Views]
   };
 
   constexpr block_record() = default;
@@ -31,6 +32,8 @@ class block_record {
   constexpr std::uint64_t word() const noexcept { return word_; }
   constexpr explicit operator bool() const noexcept { return word_ != 0; }
   constexpr bool is(flag one) const noexcept { return (word_ & one) != 0; }
+  /// Whether its free must leave the hot path.
+  constexpr bool is_special() const noexcept { return (word_ & (listed | stitched)) != 0; }
   /// As requested.
   constexpr std::size_t bytes() const noexcept { return word_ >> 16; }
 

@@ -131,13 +131,14 @@ class free_ranges {
     }
   }
 
-  std::vector<range> list() const {
+  /// It may stop at ranges below `least` bytes.
+  std::vector<range> list(std::size_t least = 0) const {
     std::vector<range> found;
     found.reserve(count());
     for (const zone where : zones) {
       visit(where, [&](range each) {
         found.push_back(each);
-        return true;
+        return each.size >= least - least / 16;  // a band is not in order
       });
     }
     return found;

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <span>
+#include <vector>
 
 #include <holdfast/placement/free_ranges.hpp>
 
@@ -75,6 +76,12 @@ class free_space {
   address take_from(range run, const request& wanted) const {
     const range block{fit(run, wanted.size, wanted.alignment), wanted.size};
     if (block.begin == nowhere) return nowhere;
+    take_part(run, block);
+    return block.begin;
+  }
+
+  /// The free ranges from the start of `run` to the end of `block` must be as they were.
+  void take_part(range run, range block) const {
     for (free_ranges* set : sets()) set->reserve(1);
     for (address at = run.begin; at < block.end();) {
       for (free_ranges* set : sets()) {
@@ -85,7 +92,28 @@ class free_space {
         at = each.end();
       }
     }
-    return block.begin;
+  }
+
+  /// The zone's runs of free ranges, in address order. Ranges below `least` bytes are left out.
+  std::vector<range> runs(zone where, std::size_t least) const {
+    std::vector<range> all;
+    for (const free_ranges* set : sets()) {
+      set->visit(where, [&](range each) {
+        all.push_back(each);
+        return each.size >= least;
+      });
+    }
+    std::sort(all.begin(), all.end(), [](range a, range b) { return a.begin < b.begin; });
+    std::size_t count = 0;
+    for (const range each : all) {
+      if (count != 0 && all[count - 1].end() == each.begin && joins_(each.begin)) {
+        all[count - 1].size += each.size;
+      } else {
+        all[count++] = each;
+      }
+    }
+    all.resize(count);
+    return all;
   }
 
   /// `middle` and the free ranges that adjoin it.

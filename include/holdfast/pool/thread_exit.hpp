@@ -2,6 +2,7 @@
 // default stream. So such a thread waits for that stream first.
 #pragma once
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <vector>
@@ -22,7 +23,8 @@ class thread_exit {
 
   ~thread_exit() {
     has_run_ = true;
-    if (gettid() == getpid()) return;  // the process ends, and must not wait for its kernels
+    if (syscall(SYS_gettid) == getpid())
+      return;  // the process ends, and must not wait for its kernels
     for (const driver::context& each : contexts_) {
       driver::guarded([&] {
         if (!each.alive()) return;

@@ -120,34 +120,36 @@ class allocation_loop : public memory_source, public orphan, public neighbour {
   }
 
   /// The allocation loop. `attempt(effort)` gives a block or `nowhere`; this tries the remedies in
-  /// order of their cost, and then throws `out_of_memory`.
+  /// order of their cost, then the user's callback, and then throws `out_of_memory`.
   /// With `is_for_graph`, what graphs keep may become part of the block.
   template <class Attempt>
   address obtain(maybe_stream stream, std::size_t size, bool is_for_graph, const Attempt& attempt) {
+    while (true) {
+      if (const address block = try_remedies(size, is_for_graph, attempt); block != nowhere)
+        return block;
+      const out_of_memory failure(describe_shortage(stream, size));
+      if (size > limit_ || !room_maker_.makes_room(failure)) throw out_of_memory(failure);
+    }
+  }
+
+  template <class Attempt>
+  address try_remedies(std::size_t size, bool is_for_graph, const Attempt& attempt) {
     address block = nowhere;
     const auto found = [&](effort how) {
       graphs_.collect();
       return (block = attempt(how)) != nowhere;
     };
-    for (int graph_waits = 0; true;) {
+    const auto found_next_door = [&](device_wait how) { return ask_neighbours(size, how, found); };
+    for (int graph_waits = 0; true; ++graph_waits) {
       const std::size_t ended = graphs_.ended.count();
       if (found(effort::usual) || found(effort::thorough)) return block;
-      const auto found_next_door = [&](device_wait how) {
-        return ask_neighbours(size, how, found);
-      };
       if (could_fit(size, is_for_graph) &&
-          (found_next_door(device_wait::forbidden) || wait_for_memory(found) ||
+          (found_next_door(device_wait::forbidden) || wait_for_memory(size, found) ||
            found_next_door(device_wait::allowed) || found(effort::thorough))) {
         return block;
       }
-      const bool could_ever_fit = size <= limit_;
-      if (could_ever_fit && graph_waits < most_graph_waits && await_graph_patiently(ended)) {
-        ++graph_waits;
-        continue;
-      }
-      const out_of_memory failure(describe_shortage(stream, size));
-      if (!could_ever_fit || !room_maker_.makes_room(failure)) throw out_of_memory(failure);
-      graph_waits = 0;
+      if (size > limit_ || graph_waits == most_graph_waits || !await_graph_patiently(ended))
+        return nowhere;
     }
   }
 
@@ -231,12 +233,15 @@ class allocation_loop : public memory_source, public orphan, public neighbour {
   }
 
   template <class Found>
-  bool wait_for_memory(const Found& found) {
+  bool wait_for_memory(std::size_t size, const Found& found) {
     for (int round = 0; round < most_rounds_of_waiting; ++round) {
       if (wait_for_fenced([&] { return found(effort::thorough); })) return true;
       const statistics now = stats();
       if (found(effort::waiting)) return true;
-      const bool has_more = now.cached_bytes + now.pending_bytes != 0 || is_changing();
+      // The first rounds take back all that was freed before the request. What others free after
+      // that is worth a further wait only if it is much beside the request.
+      const std::size_t worthwhile = round < 2 ? 1 : size;
+      const bool has_more = now.cached_bytes + now.pending_bytes >= worthwhile || is_changing();
       const bool had_orphans = round == 0 && orphans::all().wind_down(device_wait::allowed);
       if (!has_more && !had_orphans) break;
       while (is_changing()) usleep(100);

@@ -9,6 +9,7 @@
 #include <optional>
 
 #include <holdfast/core/budget.hpp>
+#include <holdfast/core/stream.hpp>
 #include <holdfast/resource/orphans.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
@@ -26,6 +27,8 @@ class neighbour {
   virtual bool give_up(std::size_t bytes, device_wait how) = 0;
   /// Called at each `neighbours::tick` after `keep_watch`, until no neighbour returns true.
   virtual bool watch() { return false; }
+  /// A `holdfast::stream` is about to be destroyed.
+  virtual void end_stream(stream_ref) {}
 
  protected:
   ~neighbour() = default;
@@ -84,6 +87,15 @@ class neighbours {
     neighbour* resource;  // null once it is leaving
     int visitors = 0;
   };
+
+  neighbours() { before_stream_ends = end_stream_everywhere; }
+
+  static void end_stream_everywhere(stream_ref dying) noexcept {
+    all().any_of([&](neighbour& each) {
+      driver::guarded([&] { each.end_stream(dying); });
+      return false;
+    });
+  }
 
   static void watch_all() {
     for (bool goes_on = true; goes_on && all().watcher_.rest(tick);) {

@@ -29,6 +29,12 @@ class resource_handle {
     return state_->allocate(stream, bytes, alignment);
   }
 
+  /// See Note [Calls from CCCL].
+  [[nodiscard]] void* allocate(cccl_stream auto stream, std::size_t bytes,
+                               std::size_t alignment) const {
+    return for_cccl([&] { return allocate(stream_ref(stream), bytes, alignment); });
+  }
+
   /// The allocation, and all work on the block, must be ordered before this point of `stream`.
   /// `bytes` is as allocated.
   void deallocate(stream_ref stream, void* block, std::size_t bytes,

@@ -55,7 +55,11 @@ class bound_blocks {
     if (found.record.is(block_record::listed)) [[unlikely]] {
       return delay({freed, block.size}, found, lock);
     }
-    own.put(block, parts_.shared.regions);
+    if (found.record.is(block_record::stitched)) [[unlikely]] {
+      put_stitched(own, block);
+    } else {
+      own.put(block, parts_.shared.regions);
+    }
     own.count_freed(block.size);
     --own.users;
     found.slot->store({});
@@ -84,7 +88,7 @@ class bound_blocks {
   explicit bound_blocks(const arena_parts& parts)
       : parts_(parts),
         lanes_(parts.shared.regions, parts.pending, parts.used, parts.primary),
-        delayed_(parts.shared.regions) {}
+        delayed_(parts.shared) {}
 
   /// An allocation that `reuse` could not serve. It goes on with `find_room` and `hand_out`.
   struct request {
@@ -108,6 +112,8 @@ class bound_blocks {
     if (!asked.knows_stream) return take_unused(asked, how);
     address block = find_near(*asked.own, asked.wanted);
     if (block != nowhere || how == effort::usual) return block;
+    block = stitch(*asked.own, asked.wanted, stitcher::urgency::shortage);
+    if (block != nowhere) return block;
     if (!std::exchange(asked.has_met_shortage, true)) ++shortages_;
     while (block == nowhere && parts_.source.shrink(asked.wanted.size, 0, device_wait::forbidden)) {
       block = parts_.source.grow(*asked.own, asked.wanted);
@@ -120,7 +126,9 @@ class bound_blocks {
 
   void* hand_out(const request& asked, address block, std::size_t bytes) {
     const std::lock_guard lock(asked.own->lock);
-    void* const opened = open(*asked.own, {block, asked.wanted.size}, bytes);
+    const bool is_stitched = parts_.shared.regions.views.contains(block);
+    void* const opened = open(*asked.own, {block, asked.wanted.size}, bytes,
+                              is_stitched ? block_record::stitched : 0UL);
     parts_.used.report(asked.own->unreported);
     return opened;
   }
@@ -279,14 +287,15 @@ class bound_blocks {
   }
 
   /// Needs the lane locked. If it throws, the lane has the range back.
-  [[gnu::always_inline]] void* open(bound_lane& own, range block, std::size_t bytes) {
+  [[gnu::always_inline]] void* open(bound_lane& own, range block, std::size_t bytes,
+                                    std::uint64_t flags = 0) {
     block_table::slot* slot = parts_.table.slot_for(block);
     if (slot == nullptr) [[unlikely]] {
       slot = &make_slot(own, block);
     }
     slot->set_owner(&own);
-    slot->store(
-        {block.begin, bytes, block_record::live | block_record::bound | block_record::wide});
+    slot->store({block.begin, bytes,
+                 block_record::live | block_record::bound | block_record::wide | flags});
     own.count_allocated(block.size);
     own.touched = true;
     ++own.users;
@@ -295,8 +304,12 @@ class bound_blocks {
     return pointer;
   }
 
+  [[gnu::noinline]] void put_stitched(bound_lane& own, range block) const {
+    own.put_any(block, parts_.shared);
+  }
+
   [[gnu::noinline]] block_table::slot& make_slot(bound_lane& own, range block) {
-    scope_guard give_back([&] { driver::guarded([&] { own.put(block, parts_.shared.regions); }); });
+    scope_guard give_back([&] { driver::guarded([&] { own.put_any(block, parts_.shared); }); });
     block_table::slot& made = parts_.table.make_slot(block);
     give_back.dismiss();
     return made;
@@ -354,7 +367,28 @@ class bound_blocks {
     if (const address block = borrow(own, wanted); block != nowhere) return block;
     parts_.misses.collect();
     if (const address block = borrow(own, wanted); block != nowhere) return block;
-    return parts_.source.grow(own, wanted);
+    address block = await_delayed(own, wanted);
+    if (block == nowhere) block = stitch(own, wanted, stitcher::urgency::thrift);
+    return block != nowhere ? block : parts_.source.grow(own, wanted);
+  }
+
+  address await_delayed(bound_lane& own, const placement::request& wanted) {
+    const auto delayed_bytes = [&] {
+      const std::lock_guard lock(own.lock);
+      return own.is_held ? 0 : own.delayed_bytes;
+    };
+    address block = nowhere;
+    if (delayed_bytes() == 0) return nowhere;
+    parts_.misses.pace(wanted.size, delayed_bytes, [&] {
+      delayed_.finish(own, delayed_frees::poll_all);
+      return (block = borrow(own, wanted)) != nowhere;
+    });
+    return block;
+  }
+
+  // PyTorch restores a pool's blocks by their addresses, which a view would not keep free.
+  address stitch(bound_lane& own, const placement::request& wanted, stitcher::urgency why) {
+    return own.pool == no_pool ? parts_.source.stitch(own, wanted, why) : nowhere;
   }
 
   address take_unused(const request& asked, effort how) {

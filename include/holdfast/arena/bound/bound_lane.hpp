@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include <holdfast/arena/heap.hpp>
 #include <holdfast/arena/lane.hpp>
 #include <holdfast/arena/usage.hpp>
 #include <holdfast/core/statistics.hpp>
@@ -66,14 +67,32 @@ struct alignas(64) bound_lane {
   void merge_cache(const region_map& regions, bool bins_too) {
     const auto give = [&](std::span<const range> blocks) { ranges.give(blocks, regions); };
     cache.empty_unmerged(give);
+    cache.allowance = unlimited;
     if (bins_too) cache.empty_bins(give);
   }
 
   /// Makes a block of the lane's free again. If it throws, nothing has changed.
   [[gnu::always_inline]] void put(range block, const region_map& regions) {
     if (!cache.put(block)) [[unlikely]] {
-      ranges.give(block, placement::zone_of(block.size), regions);
+      overflow(block, regions);
     }
+  }
+
+  /// A burst of large frees ends a phase. Until the next miss they all merge, so that the next
+  /// phase lays its blocks out as the last one did, and does not begin from whichever were freed
+  /// last.
+  [[gnu::noinline]] void overflow(range block, const region_map& regions) {
+    if (block.size > placement::largest_small_block && cache.allowance != 0) {
+      merge_cache(regions, false);
+      cache.allowance = 0;
+    }
+    ranges.give(block, placement::zone_of(block.size), regions);
+  }
+
+  /// Likewise, for a block that may be stitched.
+  void put_any(range block, heap& shared) {
+    if (!shared.regions.views.contains(block.begin)) return put(block, shared.regions);
+    shared.give_to(ranges, block, placement::zone::large);
   }
 
   // All that an open pool has borrowed counts as used.

@@ -14,7 +14,7 @@ class delayed_frees {
  public:
   enum patience { poll_oldest, poll_all, after_captures, wait };
 
-  explicit delayed_frees(const region_map& regions) noexcept : regions_(regions) {}
+  explicit delayed_frees(heap& shared) noexcept : shared_(shared) {}
 
   std::function<void(const bound_block&)> listener;
 
@@ -67,12 +67,12 @@ class delayed_frees {
   void give_back(bound_lane& own, const delayed_free& freed) const {
     if (listener) listener(freed.block);  // before anyone can allocate the address again
     const std::lock_guard lock(own.lock);
-    own.put({freed.block.begin, freed.size}, regions_);
+    own.put_any({freed.block.begin, freed.size}, shared_);
     own.delayed_bytes -= freed.size;
     --own.users;
   }
 
-  const region_map& regions_;
+  heap& shared_;
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

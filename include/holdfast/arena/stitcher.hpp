@@ -1,0 +1,122 @@
+// Serves a large request from several holes, where growth would leave them idle. See Note [Views].
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include <holdfast/arena/usage.hpp>
+#include <holdfast/pages/mapped_backing.hpp>
+#include <holdfast/placement/free_space.hpp>
+
+namespace holdfast::inline HOLDFAST_RELEASE::detail {
+
+/// Every call needs the backing locked.
+class stitcher {
+ public:
+  using space = placement::free_space<region_map>;
+  /// A view costs about as much as the growth that it saves, but may be needed only once.
+  enum class urgency { thrift, shortage };
+
+  stitcher(mapped_backing* memory, region_map& regions, const usage& used) noexcept
+      : memory_(memory), regions_(regions), usage_(used) {}
+
+  bool suits(const placement::request& wanted, urgency why) const noexcept {
+    return memory_ != nullptr && wanted.zone == placement::zone::large &&
+           (why == urgency::shortage || wanted.size > least_worth_stitching);
+  }
+
+  static std::vector<range> holes_of(const space& free) {
+    return free.runs(placement::zone::large, least_hole);
+  }
+
+  /// A block in a view that there is already, or `nowhere`. The space is locked.
+  address take(const space& free, const std::vector<range>& holes,
+               const placement::request& wanted) const {
+    const address block = regions_.views.find(holes, wanted);
+    if (block == nowhere) return nowhere;
+    std::vector<range> homes = regions_.views.homes_of({block, wanted.size});
+    std::sort(homes.begin(), homes.end(), [](range a, range b) { return a.begin > b.begin; });
+    free.reserve(homes.size());
+    regions_.views.begin_block({block, wanted.size});
+    for (const range home : homes) {
+      free.take_part(*std::partition_point(holes.begin(), holes.end(),
+                                           [&](range hole) { return hole.end() <= home.begin; }),
+                     home);
+    }
+    return block;
+  }
+
+  struct plan {
+    std::vector<range> homes;  // whole pages
+    std::size_t missing = 0;   // bytes that the arena must grow by first
+  };
+
+  /// Has no homes if a new view is not worth making.
+  plan plan_view(const std::vector<range>& holes, const placement::request& wanted,
+                 urgency why) const {
+    const std::size_t scale = why == urgency::shortage ? 2 : 1;
+    if (regions_.views.stretches() > scale * most_stretches ||
+        memory_->views().count() > scale * most_pages)
+      return {};
+    std::vector<range> cores;
+    std::size_t idle = 0;
+    for (const range hole : holes) {
+      const range core = whole_pages_of(hole);
+      if (core.size != 0) cores.push_back(core);
+      idle += core.size;
+    }
+    if (why == urgency::thrift && idle < std::max(least_worth_stitching, memory_->reserved() / 128))
+      return {};
+    // The longest holes come last, because they can serve other requests as they are.
+    std::sort(cores.begin(), cores.end(), [](range a, range b) { return a.size < b.size; });
+    plan made{{}, wanted.size};
+    for (const range core : cores) {
+      if (made.missing == 0) break;
+      made.homes.push_back(core);
+      made.missing -= std::min(made.missing, core.size);
+    }
+    return made;
+  }
+
+  /// Whether to make a view rather than grow by `plain` bytes. A loop whose holes keep shifting
+  /// would need new views for ever, so while the peak use stands still, they draw on an allowance.
+  /// It is as many times the arena's size as the square of the waste to be avoided, in sixteenths.
+  bool pays(std::size_t size, std::size_t missing, std::size_t plain) noexcept {
+    if (plain < missing + least_worth_stitching / 2) return false;
+    const std::size_t needed = std::max(usage_.peak(), usage_.used() + size);
+    if (needed > needed_ + needed_ / 64) {
+      needed_ = needed;
+      spent_ = 0;
+    }
+    const auto grown = static_cast<double>(memory_->reserved() + plain);
+    const double sixteenths = 16 * (grown / static_cast<double>(needed) - 1);
+    if (static_cast<double>(spent_) > sixteenths * sixteenths * grown) return false;
+    spent_ += size;
+    return true;
+  }
+
+ private:
+  static constexpr std::size_t least_worth_stitching = 16 << 20;
+  // These bound the time of a search, and what the driver has to keep.
+  static constexpr std::size_t most_stretches = 4 << 10;
+  static constexpr std::size_t most_pages = 32 << 10;
+  static constexpr std::size_t least_hole = 256 << 10;
+
+  range whole_pages_of(range hole) const {
+    const auto& pages = memory_->extents();
+    const auto first = pages.lower_bound(hole.begin);
+    const auto last = std::prev(pages.lower_bound(hole.end()));
+    const address end = last->first + last->second == hole.end() ? hole.end() : last->first;
+    return first != pages.end() && first->first < end ? range{first->first, end - first->first}
+                                                      : range{};
+  }
+
+  mapped_backing* const memory_;
+  region_map& regions_;
+  const usage& usage_;
+  std::size_t needed_ = 0;
+  std::size_t spent_ = 0;
+};
+
+}  // namespace holdfast::inline HOLDFAST_RELEASE::detail
