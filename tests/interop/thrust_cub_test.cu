@@ -22,6 +22,7 @@ namespace {
 constexpr int count = 50'000;
 constexpr int total = count / 2 * (count - 1);
 
+static_assert(resource<checking<device_pool>> && resource<tracing<any_device_resource>>);
 static_assert(!std::is_convertible_v<buffer<int>&, std::span<int>>);
 static_assert(!std::is_convertible_v<const buffer<int>&, std::span<const int>>);
 static_assert(std::is_convertible_v<pinned_buffer<int>&, std::span<int>>);

@@ -3,8 +3,8 @@
 
 #include <concepts>
 #include <cstddef>
-#include <source_location>
 
+#include <holdfast/adaptor/call_site.hpp>
 #include <holdfast/core/resource.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
@@ -87,37 +87,34 @@ class forwarding {
 struct call_arguments {
   const stream_ref* stream = nullptr;  // null for a synchronous call
   std::size_t bytes = 0, alignment = 0;
-  std::source_location caller{};
+  call_site caller{};
 };
 
 /// Sends both kinds of allocation to `Adaptor::take`, and both kinds of free to `Adaptor::give`.
 template <class Adaptor, resource R>
 class intercepting : public forwarding<R> {
  public:
-  [[nodiscard]] void* allocate(
-      stream_ref stream, std::size_t bytes, std::size_t alignment = default_alignment,
-      std::source_location caller = std::source_location::current()) const {
+  [[nodiscard]] void* allocate(stream_ref stream, std::size_t bytes,
+                               std::size_t alignment = default_alignment,
+                               call_site caller = call_site::current()) const {
     return self().take({&stream, bytes, alignment, caller});
   }
-  [[nodiscard]] void* allocate(
-      cccl_stream auto stream, std::size_t bytes, std::size_t alignment,
-      std::source_location caller = std::source_location::current()) const {
+  [[nodiscard]] void* allocate(cccl_stream auto stream, std::size_t bytes, std::size_t alignment,
+                               call_site caller = call_site::current()) const {
     return for_cccl([&] { return allocate(stream_ref(stream), bytes, alignment, caller); });
   }
-  [[nodiscard]] void* allocate_sync(
-      std::size_t bytes, std::size_t alignment = default_alignment,
-      std::source_location caller = std::source_location::current()) const {
+  [[nodiscard]] void* allocate_sync(std::size_t bytes, std::size_t alignment = default_alignment,
+                                    call_site caller = call_site::current()) const {
     return self().take({nullptr, bytes, alignment, caller});
   }
 
   void deallocate(stream_ref stream, void* block, std::size_t bytes,
                   std::size_t alignment = default_alignment,
-                  std::source_location caller = std::source_location::current()) const noexcept {
+                  call_site caller = call_site::current()) const noexcept {
     self().give(block, {&stream, bytes, alignment, caller});
   }
-  void deallocate_sync(
-      void* block, std::size_t bytes, std::size_t alignment = default_alignment,
-      std::source_location caller = std::source_location::current()) const noexcept {
+  void deallocate_sync(void* block, std::size_t bytes, std::size_t alignment = default_alignment,
+                       call_site caller = call_site::current()) const noexcept {
     self().give(block, {nullptr, bytes, alignment, caller});
   }
 
@@ -128,7 +125,7 @@ class intercepting : public forwarding<R> {
   const Adaptor& self() const noexcept { return static_cast<const Adaptor&>(*this); }
 
   // Stacked adaptors all learn the same caller.
-  static constexpr bool takes_caller = requires(R& r, std::size_t n, std::source_location caller) {
+  static constexpr bool takes_caller = requires(R& r, std::size_t n, call_site caller) {
     r.allocate_sync(n, n, caller);
     r.deallocate_sync(nullptr, n, n, caller);
   };

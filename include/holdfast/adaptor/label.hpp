@@ -4,11 +4,11 @@
 #include <array>
 #include <cstddef>
 #include <cstdio>
-#include <source_location>
 #include <string>
 #include <string_view>
 #include <utility>
 
+#include <holdfast/adaptor/call_site.hpp>
 #include <holdfast/platform/version.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE {
@@ -49,9 +49,9 @@ inline std::string hex(const void* pointer) {
   return text.data();
 }
 
-inline std::string label_or(std::source_location caller) {
+inline std::string label_or(call_site caller) {
   if (!label::current().empty()) return std::string(label::current());
-  return std::string(caller.file_name()).append(":").append(std::to_string(caller.line()));
+  return std::string(caller.file).append(":").append(std::to_string(caller.line));
 }
 
 }  // namespace detail
