@@ -118,8 +118,7 @@ class from_cccl {
  public:
   static constexpr memory_kind kind = Kind;
 
-  explicit from_cccl(std::conditional_t<std::is_copy_constructible_v<R>, const R&, R&> source)
-      : held_(source) {}
+  explicit from_cccl(std::conditional_t<std::copyable<R>, const R&, R&> source) : held_(source) {}
 
   void* allocate(stream_ref stream, std::size_t bytes, std::size_t alignment) {
     return at_home([&] {
@@ -162,7 +161,7 @@ class from_cccl {
     return step();
   }
 
-  mutable std::conditional_t<std::is_copy_constructible_v<R>, R, std::reference_wrapper<R>> held_;
+  mutable std::conditional_t<std::copyable<R>, R, std::reference_wrapper<R>> held_;
   int device_ = current_device();
 };
 #undef HOLDFAST_ORDERED
@@ -172,7 +171,7 @@ template <class Argument, memory_kind Kind, class R = std::remove_cvref_t<Argume
 concept cccl_argument =
     cccl_resource_with<R, cuda::mr::device_accessible> &&
     (Kind == memory_kind::device || cccl_resource_with<R, cuda::mr::host_accessible>) &&
-    (std::is_copy_constructible_v<R> || std::same_as<Argument, R&>);
+    (std::copyable<R> || std::same_as<Argument, R&>);
 
 template <class Argument, memory_kind Kind>
   requires cccl_argument<Argument, Kind>
