@@ -15,7 +15,7 @@ set_target_properties(holdfast-benchmarks PROPERTIES UNITY_BUILD ON UNITY_BUILD_
 set_source_files_properties(harness/gpu.cpp harness/suite.cpp harness/timing.cpp harness/trace.cpp
   PROPERTIES UNITY_GROUP harness)
 target_include_directories(holdfast-benchmarks PRIVATE .)
-target_link_libraries(holdfast-benchmarks PRIVATE holdfast::holdfast benchmark::benchmark)
+target_link_libraries(holdfast-benchmarks PRIVATE holdfast::compiled benchmark::benchmark)
 holdfast_warnings(holdfast-benchmarks)
 
 if(HOLDFAST_BUILD_C_API)

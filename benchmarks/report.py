@@ -41,6 +41,8 @@ def cell(workload: str, result: Result | None) -> str:
     text = show_time(result)
     if "over_baseline" in values:
         return f"{text} ({values['over_baseline']:.2f}x)"
+    if "pause_ns" in values:
+        return f"{text} ({show(values['pause_ns'])})"
     if "refusals" in values:
         refused = f", {values['refusals']:.0f} refused" if values["refusals"] else ""
         return f"{text} ({show(values['median_ns'])}, {show(values['slowest_ns'])}{refused})"
@@ -84,8 +86,8 @@ def markdown(results: Results, gpu: str) -> str:
             "live bytes, tail rows the 99.9th percentile, and the largest buffer is a share of the "
             "limit. In brackets: the same by `cuMemGetInfo` (footprint), the ratio to no "
             "allocator (launch, queries) or to a direct call (erased call), the median and the "
-            "slowest call (tail), the peak over the size (largest buffer), the interquartile "
-            "range (graphs)."
+            "slowest call (tail), the pause alone (pause), the peak over the size (largest "
+            "buffer), the interquartile range (graphs)."
         ),
         *contender_tables(results),
     ]

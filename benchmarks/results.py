@@ -18,6 +18,7 @@ COUNTERS = (
     "spread",
     "baseline_ns",
     "h2d_gb_per_s",
+    "pause_ns",
     "median_ns",
     "slowest_ns",
     "refusals",

@@ -14,7 +14,7 @@ function(holdfast_add_thrust name source)
   target_link_libraries(holdfast-benchmarks PRIVATE ${target} ${cudart_library})
 endfunction()
 
-holdfast_add_thrust(query workloads/query.cu)
+holdfast_add_thrust(query workloads/query.cu holdfast::cuda_headers)
 add_compile_definitions(BENCH_WITH_QUERIES)
 
 # RMM's own policy needs a newer Thrust than CUDA 13.0 has: see HOLDFAST_CCCL_INCLUDE_DIR.
@@ -25,5 +25,5 @@ if(cccl_version LESS 3003000 OR NOT TARGET ecosystem::rmm)
   message(STATUS "Benchmarks: without Thrust's policies, which need RMM and CCCL 3.3 or later")
   return()
 endif()
-holdfast_add_thrust(thrust contenders/thrust.cu holdfast::holdfast ecosystem::rmm)
+holdfast_add_thrust(thrust contenders/thrust.cu holdfast::compiled ecosystem::rmm)
 set_property(SOURCE main.cpp APPEND PROPERTY COMPILE_DEFINITIONS BENCH_WITH_THRUST)

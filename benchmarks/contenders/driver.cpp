@@ -3,7 +3,9 @@
 #include <limits>
 
 #include "contenders/contenders.hpp"
+#include "harness/bare_pages.hpp"
 #include "workloads/catalog.hpp"
+#include "workloads/growing.hpp"
 
 namespace bench {
 namespace {
@@ -98,6 +100,21 @@ struct host_alloc {
   }
 };
 
+/// Makes one page for each step.
+class bare_vector {
+ public:
+  explicit bare_vector(std::size_t limit) : pages_(limit) {}
+
+  void resize(std::size_t bytes) {
+    pages_.extend(bytes - size_, bytes - size_);
+    size_ = bytes;
+  }
+
+ private:
+  bare_pages pages_;
+  std::size_t size_ = 0;
+};
+
 /// No allocator, but the floor for one that is safe under capture and across recycled stream
 /// handles: each call has to ask whether the stream is capturing, and which stream it is.
 struct stream_queries {
@@ -122,6 +139,7 @@ struct stream_queries {
 void add_driver(suite& all) {
   add_device_workloads<device_pool>(all, "driver_pool");
   add_tail_workloads<device_pool>(all, "driver_pool");
+  add_growth_steps<bare_vector>(all, "bare_calls");
   add_small_pairs<stream_queries>(all, "stream_queries");
 
   add_pinned_pair<pinned_pool>(all, "driver_pinned_pool");

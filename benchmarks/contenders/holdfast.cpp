@@ -6,7 +6,9 @@
 #include "contenders/contenders.hpp"
 #include "contenders/long_past.hpp"
 #include "workloads/catalog.hpp"
+#include "workloads/growing.hpp"
 #include "workloads/interfaces.hpp"
+#include "workloads/pausing.hpp"
 
 namespace bench {
 namespace {
@@ -97,6 +99,28 @@ class on_own_stream {
   holdfast::device_arena arena_;
 };
 
+/// A growable buffer has addresses beyond the limit, so that the limit is what stops it.
+template <class Buffer, std::size_t Count>
+class vector {
+ public:
+  explicit vector(std::size_t limit) : arena_({.limit = limit}) {}
+
+  void resize(std::size_t bytes) { buffer_.resize(bytes); }
+  std::size_t peak_bytes() const { return arena_.stats().peak_reserved_bytes; }
+
+ private:
+  holdfast::device_arena arena_;
+  Buffer buffer_{shared_stream(0), arena_, Count};
+};
+
+void add_growing_buffers(suite& all) {
+  using growable = vector<holdfast::growable_buffer<std::byte>, 64 * gib>;
+  add_largest_buffer<growable>(all, "growable");
+  add_largest_buffer<vector<holdfast::buffer<std::byte>, 0>>(all, "buffer");
+  add_growth_steps<growable>(all, "growable");
+  all.add("growth_step/no_new_page", "growable", growth_within_a_page<growable>);
+}
+
 void add_aged_arenas(suite& all) {
   add_warm_workloads<aged<holdfast::device_arena>>(all, "arena_aged");
   add_buffer_workloads<buffers<aged<holdfast::device_arena>>>(all, "arena_aged");
@@ -129,6 +153,8 @@ void add_holdfast(suite& all) {
   add_managed_pair<adaptor<holdfast::managed_pool>>(all, "managed_pool");
 
   add_aged_arenas(all);
+  add_growing_buffers(all);
+  add_pauses(all);
 }
 
 }  // namespace bench

@@ -20,7 +20,11 @@ class long_past {
     for (int i = 0; i < 4; ++i) keep_graph();
     keep_blocks_with_recorded_uses();
     arena_.trim();
-    // A trim takes back what dead streams have cached, so most of them come after it.
+    if constexpr (Arena::kind == holdfast::memory_kind::device) {
+      arena_.pause();
+      arena_.resume();
+    }
+    // Those take back what dead streams have cached, so most of the streams come afterwards.
     serve_requests(1000);
   }
 

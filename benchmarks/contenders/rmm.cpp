@@ -1,12 +1,15 @@
 // RMM's sub-allocating resources, called through their own types and not a type-erased reference.
 #include <rmm/aligned.hpp>
 #include <rmm/device_buffer.hpp>
+#include <rmm/device_uvector.hpp>
 #include <rmm/mr/arena_memory_resource.hpp>
 #include <rmm/mr/binning_memory_resource.hpp>
 #include <rmm/mr/cuda_memory_resource.hpp>
+#include <rmm/mr/limiting_resource_adaptor.hpp>
 #include <rmm/mr/managed_memory_resource.hpp>
 #include <rmm/mr/pinned_host_memory_resource.hpp>
 #include <rmm/mr/pool_memory_resource.hpp>
+#include <rmm/mr/statistics_resource_adaptor.hpp>
 
 #include <algorithm>
 #include <cstddef>
@@ -14,6 +17,7 @@
 
 #include "contenders/contenders.hpp"
 #include "workloads/catalog.hpp"
+#include "workloads/growing.hpp"
 #include "workloads/interfaces.hpp"
 
 namespace bench {
@@ -95,6 +99,23 @@ struct buffers : Adaptor {
   }
 };
 
+/// On plain `cudaMalloc`, where no fragmentation counts against the limit.
+class uvector {
+ public:
+  explicit uvector(std::size_t limit)
+      : counted_(rmm::mr::limiting_resource_adaptor(rmm::mr::cuda_memory_resource{}, limit)) {}
+
+  void resize(std::size_t bytes) { vector_.resize(bytes, stream_); }
+  std::size_t peak_bytes() const {
+    return static_cast<std::size_t>(counted_.get_bytes_counter().peak);
+  }
+
+ private:
+  cuda::stream_ref stream_{shared_stream(0)};
+  rmm::mr::statistics_resource_adaptor counted_;
+  rmm::device_uvector<std::byte> vector_{0, stream_, counted_};
+};
+
 }  // namespace
 
 void add_rmm(suite& all) {
@@ -105,6 +126,7 @@ void add_rmm(suite& all) {
   add_buffer_workloads<buffers<pool<rmm::mr::cuda_memory_resource>>>(all, "rmm_pool");
   add_buffer_workloads<buffers<arena>>(all, "rmm_arena");
   add_buffer_workloads<buffers<binning>>(all, "rmm_binning");
+  add_largest_buffer<uvector>(all, "rmm_uvector");
   add_pinned_pair<pool<rmm::mr::pinned_host_memory_resource>>(all, "rmm_pinned_pool");
   add_pinned_pair<synchronized<pool<rmm::mr::pinned_host_memory_resource>>>(
       all, "rmm_pinned_pool_synced");
