@@ -74,6 +74,7 @@ class theirs : cccl_resource<R> {
   theirs(const theirs&)
     requires Copyable
   = default;
+  theirs& operator=(const theirs&) = default;
   using base::allocate, base::deallocate;
 #if CCCL_VERSION < 3001000
   using base::allocate_async, base::deallocate_async;
@@ -99,9 +100,10 @@ class CcclTypes : public fixture {
 
 TEST_F(CcclTypes, ABufferTakesItsResourcesAndStreams) {
   one_of_a_kind only(gpu);
+  theirs shared(gpu);
   {
     const buffer<char> copied(cuda::stream_ref(s.get()), theirs(gpu), mib);
-    const buffer<char> erased(s, reference(only), mib);
+    const buffer<char> erased(s, reference(shared), mib);
     buffer<char> referred(s, only, 1);
     referred.fill(3);
     referred.resize(mib);
@@ -113,6 +115,18 @@ TEST_F(CcclTypes, ABufferTakesItsResourcesAndStreams) {
   }
   EXPECT_TRUE(drains(gpu));
 }
+
+#if CCCL_VERSION >= 3001000
+TEST_F(CcclTypes, AReferenceTakesAResourceAsItStands) {
+  const auto check = [&](auto source) {
+    give(source, s.get(), take(source, s.get()));
+    EXPECT_EQ(source.stats().peak_used_bytes, mib);
+  };
+  check(device_arena());
+  check(any_device_resource(device_arena()));
+  check(checking(device_arena()));
+}
+#endif
 
 TEST_F(CcclTypes, ABufferIsASpanAndHoldsPairsOfHalves) {
   buffer<__half2> device(s, gpu, 3);
