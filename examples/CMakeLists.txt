@@ -51,3 +51,13 @@ if(HOLDFAST_WITH_NVCC)
   holdfast_use_thrust(thrust_and_cub)
   holdfast_gpu_example(two_models two_models.cu)
 endif()
+
+# Only built: it needs two ranks, and an MPI that knows CUDA.
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(MPI_FOUND)
+  add_executable(two_ranks two_ranks.cpp)
+  target_link_libraries(two_ranks PRIVATE holdfast::compiled MPI::MPI_CXX)
+  holdfast_link_driver(two_ranks)
+  holdfast_warnings(two_ranks)
+endif()

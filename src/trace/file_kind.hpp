@@ -25,7 +25,7 @@ inline void refuse_other_kinds(std::string_view start) {
       {"PK\x03\x04", "a zip archive or a spreadsheet; unzip it, or save it as CSV"},
       {"\xff\xfe", wide},
       {"\xfe\xff", wide},
-      {"\x80", "a Python pickle; convert a PyTorch snapshot to a trace first"}};
+      {"\x80", "a Python pickle; `python -m holdfast.snapshot` converts a PyTorch snapshot"}};
   for (const auto& [magic, kind] : kinds) {
     if (start.starts_with(magic)) throw parse_error(1, "this is " + kind);
   }
