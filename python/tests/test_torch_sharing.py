@@ -125,6 +125,18 @@ def tensors_in_reused_memory():
     exchange(make)
 
 
+def a_tensor_on_the_pages_of_several_holes():
+    def make():
+        blocks = [filled(64 * MIB, n // 2 + 1) for n in range(6)]
+        del blocks[::2]
+        reserved = torch.cuda.memory_reserved()
+        blocks.append(filled(180 * MIB, 4))
+        assert torch.cuda.memory_reserved() == reserved
+        return blocks
+
+    exchange(make)
+
+
 def tensors_of_a_graph():
     def make():
         graph = torch.cuda.CUDAGraph()
@@ -184,7 +196,7 @@ SENDING = (
 
 
 def test_sending_from_the_default_arena():
-    run(a_sent_tensor_prevents_a_pause, *SENDING)
+    run(a_sent_tensor_prevents_a_pause, a_tensor_on_the_pages_of_several_holes, *SENDING)
 
 
 def test_sending_from_a_classic_arena():

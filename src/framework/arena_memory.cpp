@@ -102,7 +102,13 @@ bool arena_memory::restore(const block& earlier) {
   return restored;
 }
 
-void arena_memory::trim() { resource_.trim(0); }
+// Frameworks empty their caches all the time, which must not cost the arena a retained host copy.
+void arena_memory::trim() {
+  if (resource_.is_pool()) return resource_.trim(0);
+  arena_.resource_state::trim(0);
+  resource_.trace({"trim"});
+}
+
 std::size_t arena_memory::limit() const { return arena_.limit(); }
 void arena_memory::set_limit(std::size_t bytes) { arena_.set_limit(bytes); }
 holdfast_statistics arena_memory::stats() { return c_api::to_c(resource_.stats()); }

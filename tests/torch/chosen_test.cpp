@@ -173,6 +173,21 @@ TORCH_TEST(a_pause_covers_tensors_and_pools_and_hands_out_nothing) {
   EXPECT_TRUE(holds(result.get(), 3 * mib, 7));
 }
 
+TORCH_TEST(a_retained_host_copy_outlasts_empty_cache) {
+  install();
+  const DataPtr kept = allocate(3 * mib);
+  succeed(holdfast_pause(default_of(0), HOLDFAST_KEEP_CONTENTS));
+  succeed(holdfast_resume(default_of(0), HOLDFAST_RETAIN_HOST_COPY));
+  const auto pinned = [](const sim::live_objects& now) {
+    return now.allocations + now.registrations + now.mappings;
+  };
+  const std::size_t with_copy = pinned(sim::live());
+  caching::emptyCache();
+  EXPECT_EQ(pinned(sim::live()), with_copy);
+  succeed(holdfast_trim(default_of(0), 0));
+  EXPECT_LT(pinned(sim::live()), with_copy);
+}
+
 TORCH_TEST(a_block_that_was_sent_prevents_a_pause) {
   install();
   DataPtr block = allocate(mib);
