@@ -13,6 +13,10 @@ using tracks = std::vector<std::unique_ptr<track>>;
 inline bool allocate_any(program& shared, dice& random, track& on) {
   const auto source = shared.pick_subject(random);
   std::size_t bytes = shared.pick_size(random);
+  if (source->maps_pages() && on.takes_work && random.one_in(6)) {
+    on.allocate_growable(source, bytes + random.below(8 * mib));
+    return true;
+  }
   if (source->is_managed()) bytes = std::min(bytes, mib + mib / 4);
   const std::size_t usual = random.one_in(4) ? 512 : 256;
   const std::size_t alignment = random.one_in(12) ? std::size_t{1} << random.below(22) : usual;
@@ -27,6 +31,8 @@ inline void step_on_blocks(program& shared, dice& random, tracks& among) {
     if (!allocate_any(shared, random, here) && !here.blocks.empty()) {
       here.free(random.take(here.blocks));
     }
+  } else if (block& any = random.pick(here.blocks); any.max_bytes != 0 && random.one_in(2)) {
+    here.resize(any);
   } else if (choice < 12) {
     here.free(random.take(here.blocks));
   } else if (choice == 12) {

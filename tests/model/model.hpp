@@ -132,9 +132,8 @@ inline frontier check_succession(const tenancy& last, tenancy& next, const claim
 class address_book {
  public:
   /// Returns the tenancies that `next` displaces.
-  std::vector<std::shared_ptr<tenancy>> enter(const void* block, std::size_t bytes,
+  std::vector<std::shared_ptr<tenancy>> enter(std::uintptr_t begin, std::size_t bytes,
                                               const std::shared_ptr<tenancy>& next) {
-    const auto begin = reinterpret_cast<std::uintptr_t>(block);
     std::vector<std::shared_ptr<tenancy>> displaced;
     const std::lock_guard lock(mutex_);
     const auto first = split(begin);

@@ -87,11 +87,14 @@ void check_all_returns(program& shared) {
   track last(shared, random, own.get());
   last.receive();
   last.free_all();
-  for (const auto& source : shared.take_subjects()) {
+  const auto subjects = shared.take_subjects();
+  for (const auto& source : subjects) {
     // A real driver does not promise when a pool's figure drops, or how it rounds.
     const bool is_exact = source->is_arena() || shared.work.simulated;
     const auto figure = is_exact ? &statistics::used_bytes : &statistics::graph_bytes;
     require_eventually([&] { return source->stats().*figure == 0; }, "bytes stay in use");
+  }
+  for (const auto& source : subjects) {
     source->validate();
     if (source->limit != unlimited) {
       source->set_limit(source->present_limit = source->limit);
@@ -132,6 +135,9 @@ void run_program(std::uint64_t seed, device_work& work, watchdog& dog, tally& co
     return sim::live() == before;
   };
   require_eventually(nothing_is_left, "driver objects leak");
+  require_eventually(
+      [&] { return !shared.shared_budget || shared.shared_budget->reserved_bytes() == 0; },
+      "a budget stays charged");
   require(watchdog::stray_device_waits() == stray_waits,
           "a device-wide wait came from the background, or from a call that may not wait");
   require(sim::violations() == 0,
@@ -148,7 +154,11 @@ void print(const tally& counts, std::uint64_t programs) {
             << " launches\n"
             << counts.reuses << " reuses (" << counts.scratch_reuses << " of scratch, "
             << counts.recorded_reuses << " of recorded scratch, "
-            << counts.reuses_ordered_by_resource << " checked by a synchronize)\n";
+            << counts.reuses_ordered_by_resource << " checked by a synchronize, "
+            << counts.reuses_at_another_address << " at another address)\n"
+            << counts.growths << " growths, " << counts.shrinks_under_a_graph
+            << " shrinks under a graph, " << counts.pauses << " pauses, "
+            << counts.refusals_on_a_budget << " refusals on a budget\n";
 }
 
 class Model : public fixture {};
@@ -180,6 +190,10 @@ TEST_F(Model, RandomProgramsKeepTheContract) {
   EXPECT_GT(counts.frees_in_other_context, 100U);
   EXPECT_GT(counts.owned_captures, 100U);
   EXPECT_GT(counts.refusals, 10U);
+  EXPECT_GT(counts.refusals_on_a_budget, 10U);
+  EXPECT_GT(counts.shrinks_under_a_graph, 10U);
+  EXPECT_GT(counts.pauses, 10U);
+  EXPECT_GT(counts.reuses_at_another_address, 10U);
 }
 
 }  // namespace

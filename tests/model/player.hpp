@@ -52,7 +52,7 @@ class player {
             {&player::flush, 2},       {&player::replace_stream, 8},  {&player::trim, 1},
             {&player::check_limit, 2}, {&player::replace_subject, 1}, {&player::capture, 8},
             {&player::launch, 10},     {&player::multiply_graph, 4},  {&player::destroy_graph, 8},
-            {&player::set_limit, 1},   {&player::validate, 2}};
+            {&player::set_limit, 1},   {&player::validate, 2},        {&player::pause, 2}};
   }
 
   void step() {
@@ -154,6 +154,8 @@ class player {
     const statistics now = watchdog::watch("stats", waits::never, [&] { return source->stats(); });
     require(!source->is_arena() || now.peak_reserved_bytes <= source->limit,
             "an arena has reserved more than its limit");
+    require(!source->budget || source->budget->reserved_bytes() <= source->budget->limit(),
+            "arenas exceed their budget");
     require(program_.threads > 1 || now.used_bytes >= source->live_bytes,
             "used_bytes is less than the live blocks");
   }
@@ -174,6 +176,36 @@ class player {
     if (program_.threads > 1) return;
     const auto source = program_.pick_subject(random_);
     watchdog::watch("validate", waits::never, [&] { source->validate(); });
+  }
+
+  // No other thread may use the arena meanwhile, but a capture may be open.
+  void pause() {
+    const auto source = program_.pick_subject(random_);
+    if (program_.threads > 1 || !source->maps_pages()) return;
+    if (source->stats().used_bytes > 96 * mib) return;  // The copies would take most of the time.
+    const device_arena& arena = source->pages();
+    watchdog::watch("pause", waits::maybe, [&] { arena.pause(); });
+    ++program_.counts.pauses;
+    require(arena.stats().reserved_bytes == 0, "a paused arena has pages");
+    track& any = any_track();
+    require(throws_saying<error>(
+                [&] { (void)arena.allocate(any.stream, program_.pick_size(random_)); }, "paused"),
+            "a paused arena allocates");
+    while (!any.blocks.empty() && random_.one_in(2)) any.free_unused(random_.take(any.blocks));
+    source->validate();
+    // What it had before may be above a limit that was lowered since.
+    source->set_limit(source->present_limit = source->limit);
+    const host_copy copy = random_.one_in(2) ? host_copy::retain : host_copy::release;
+    watchdog::watch("resume", waits::maybe, [&] { arena.resume(copy); });
+
+    const track reader(program_, random_, launch_stream_);
+    for (const auto& each : tracks_) {
+      for (const block& kept : each->blocks) {
+        if (kept.source != source || !kept.is_stamped || kept.is_off_limits) continue;
+        require(kept.record->uses.finished(), "a pause did not wait for a block's work");
+        require(reader.has_its_stamp(kept), "a pause has lost a block's contents");
+      }
+    }
   }
 
   void replace_subject() {

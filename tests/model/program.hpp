@@ -7,40 +7,16 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <random>
+#include <optional>
 #include <utility>
 #include <vector>
 
+#include "model/dice.hpp"
 #include "model/model.hpp"
 #include "model/subject.hpp"
 #include "model/watchdog.hpp"
 
 namespace holdfast::test::model {
-
-/// Unlike the standard distributions, it gives the same numbers with every library.
-class dice {
- public:
-  explicit dice(std::uint64_t seed) : engine_(seed) {}
-
-  std::size_t below(std::size_t bound) { return engine_() % bound; }
-  bool one_in(std::size_t n) { return below(n) == 0; }
-
-  template <class Items>
-  auto& pick(Items& items) {
-    return items[below(items.size())];
-  }
-
-  template <class Item>
-  Item take(std::vector<Item>& items) {
-    std::swap(pick(items), items.back());
-    Item taken = std::move(items.back());
-    items.pop_back();
-    return taken;
-  }
-
- private:
-  std::mt19937_64 engine_;
-};
 
 /// How much of each thing a run has reached.
 struct tally {
@@ -58,6 +34,11 @@ struct tally {
   count refusals{0};
   count trims{0};
   count resources{0};
+  count refusals_on_a_budget{0};
+  count growths{0};
+  count shrinks_under_a_graph{0};
+  count pauses{0};
+  count reuses_at_another_address{0};
 
   std::uint64_t valid_captures() const { return captures[0] + captures[1] + captures[2]; }
 };
@@ -67,6 +48,7 @@ struct block {
   word* start = nullptr;
   std::size_t bytes = 0;
   word stamp = 0;
+  std::size_t max_bytes = 0;  // of a growable block
   bool is_stamped = false;
   bool is_stamped_in_capture = false;
   bool is_off_limits = false;  // it outlives the capture whose scratch it shares
@@ -87,10 +69,11 @@ class program {
     dice random(seed);
     shares_legacy_stream = random.one_in(2);
     has_other_context = random.one_in(3) && work.other_context() != nullptr;
-    const std::size_t size_bits = 10 + 4 * random.below(4);
+    const std::size_t size_bits = has_large_blocks() ? 26 : 10 + 4 * random.below(4);
     sizes_.resize(1 + random.below(12));
     for (std::size_t& size : sizes_) size = any_size(random, size_bits);
-    subjects_.resize(is_mixed() ? 3 : 1);
+    if (random.one_in(4)) shared_budget.emplace((2 * least_limit()) << random.below(3));
+    subjects_.resize(is_mixed() || shared_budget ? 3 : 1);
     for (auto& each : subjects_) each = make_subject(random);
   }
 
@@ -99,6 +82,8 @@ class program {
   device_work& work;
   tally& counts;
   address_book addresses;
+  address_book physical_addresses;  // of mapped pages, which only the simulated driver tells
+  std::optional<budget> shared_budget;
   std::atomic<word> stamps{0};
   std::atomic<int> groups{0};
   // Any use of the legacy stream ruins a capture on a blocking stream. So several threads get one
@@ -140,8 +125,12 @@ class program {
   }
 
  private:
-  // Consecutive seeds take the resources in turn, and then several at once.
-  bool is_mixed() const { return seed % (species_count + 1) == species_count; }
+  // Consecutive seeds take the resources in turn, then several at once, and then three times
+  // the arena that maps pages, twice with blocks large enough to be stitched.
+  unsigned turn() const { return static_cast<unsigned>(seed % (species_count + 4)); }
+  bool is_mixed() const { return turn() == species_count; }
+  bool has_large_blocks() const { return turn() > species_count + 1; }
+  std::size_t least_limit() const { return has_large_blocks() ? 64 * mib : 4 * mib; }
 
   static std::size_t any_size(dice& random, std::size_t bits) {
     const std::size_t scale = std::size_t{1} << (bits - random.below(7));
@@ -149,10 +138,15 @@ class program {
   }
 
   std::shared_ptr<subject> make_subject(dice& random) {
-    recipe wanted{static_cast<species>(is_mixed() ? random.below(species_count)
-                                                  : seed % (species_count + 1))};
-    if (random.one_in(2)) wanted.limit = (4 * mib) << random.below(5);
+    recipe wanted{turn() < species_count ? static_cast<species>(turn()) : species::device_arena};
+    if (is_mixed()) wanted.type = static_cast<species>(random.below(species_count));
+    if (random.one_in(2)) wanted.limit = least_limit() << random.below(5);
     if (random.one_in(8)) wanted.initial_size = 2 * mib;
+    if (shared_budget && wanted.is_arena()) {
+      wanted.budget = shared_budget;
+      wanted.limit = std::min(wanted.limit, shared_budget->limit());
+      wanted.initial_size = 0;  // which the others might leave no room for
+    }
     // A program has at most seven resources, so this keeps real managed memory under 1 GiB.
     if (wanted.is_managed() && !work.simulated) wanted.limit = std::min(wanted.limit, 48 * mib);
     ++counts.resources;

@@ -1,5 +1,8 @@
 #include "model/subject.hpp"
 
+#include <stdexcept>
+#include <type_traits>
+
 #include <holdfast/holdfast.hpp>
 
 namespace holdfast::test::model {
@@ -50,6 +53,10 @@ class erased final : public subject {
   void validate() override {
     if constexpr (requires { resource_.snapshot(); }) resource_.validate();
   }
+  const device_arena& pages() const override {
+    if constexpr (std::is_same_v<Resource, device_arena>) return resource_;
+    throw std::logic_error("this resource maps no pages");
+  }
   void trim(std::size_t keep) override { resource_.trim(keep); }
   statistics stats() override { return resource_.stats(); }
 
@@ -60,7 +67,8 @@ class erased final : public subject {
 }  // namespace
 
 std::unique_ptr<subject> subject::make(const recipe& wanted) {
-  arena_options arena{.limit = wanted.limit, .initial_size = wanted.initial_size};
+  arena_options arena{
+      .limit = wanted.limit, .initial_size = wanted.initial_size, .budget = wanted.budget};
   const pool_options pool{.limit = wanted.limit, .initial_size = wanted.initial_size};
   switch (wanted.type) {
     case species::classic_arena:

@@ -6,12 +6,7 @@
 #include <memory>
 #include <optional>
 
-#include <holdfast/core/out_of_memory.hpp>
-#include <holdfast/core/stream_ref.hpp>
-
-namespace holdfast::inline HOLDFAST_RELEASE {
-class graph;
-}
+#include <holdfast/arena/arena.hpp>
 
 namespace holdfast::test::model {
 
@@ -30,7 +25,9 @@ struct recipe {
   species type{};
   std::size_t limit = unlimited;  // `set_limit` never goes above it
   std::size_t initial_size = 0;
+  std::optional<holdfast::budget> budget{};  // only with a limit, and no lower than that
 
+  bool maps_pages() const { return type == species::device_arena; }
   bool is_arena() const { return type < species::device_pool; }
   bool is_managed() const {
     return type == species::managed_arena || type == species::managed_pool;
@@ -59,6 +56,9 @@ class subject : public recipe {
   virtual void flush(stream_ref stream) = 0;
   virtual void set_limit(std::size_t bytes) = 0;
   virtual void validate() = 0;
+
+  /// For the calls that only an arena which `maps_pages` has.
+  virtual const device_arena& pages() const = 0;
 
   virtual void trim(std::size_t keep) = 0;
   virtual statistics stats() = 0;

@@ -3,8 +3,11 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <iterator>
 #include <memory>
 #include <string>
 #include <utility>
@@ -48,7 +51,11 @@ class track {
   bool allocate(const std::shared_ptr<subject>& source, std::size_t bytes, std::size_t alignment,
                 bool sync) {
     ++program_.counts.operations;
-    block made{source, request(*source, bytes, alignment, sync), bytes, ++program_.stamps};
+    const auto call = [&] {
+      return sync ? source->allocate_sync(bytes, alignment)
+                  : source->allocate(stream, bytes, alignment);
+    };
+    block made{source, request(*source, call), bytes, ++program_.stamps};
     if (made.start == nullptr) return false;
     require(device_pointer(made.start) % alignment == 0, "a block is misaligned");
     require((source->live_bytes += bytes) <= source->limit, "live blocks exceed the limit");
@@ -63,6 +70,39 @@ class track {
     use(made);
     blocks.push_back(std::move(made));
     return true;
+  }
+
+  void allocate_growable(const std::shared_ptr<subject>& source, std::size_t max_bytes) {
+    void* const start = watchdog::watch("allocate_growable", waits::never, [&] {
+      return source->pages().allocate_growable(stream, max_bytes);
+    });
+    block& made =
+        blocks.emplace_back(source, static_cast<word*>(start), 0, ++program_.stamps, max_bytes);
+    enter(made, {capture_.get(), nullptr});
+    resize(made);
+  }
+
+  /// Work that is queued or captured goes on using the old size.
+  void resize(block& growable) {
+    ++program_.counts.operations;
+    subject& source = *growable.source;
+    const std::size_t bytes = random_.one_in(8) ? 0 : random_.below(growable.max_bytes + 1) / 4 * 4;
+    if (capture_) growable.record->hold(capture_);
+    const auto call = [&] {
+      const std::size_t usable = source.pages().resize_growable(stream, growable.start, bytes);
+      require(usable >= bytes && usable <= growable.max_bytes, "a growable block has a wrong size");
+      return growable.start;
+    };
+    if (request(source, call) == nullptr) {
+      require(bytes > growable.bytes, "a block was refused a smaller size");
+      return;
+    }
+    if (bytes > growable.bytes) ++program_.counts.growths;
+    if (bytes < growable.bytes && !growable.record->holders.empty())
+      ++program_.counts.shrinks_under_a_graph;
+    source.live_bytes += bytes - std::exchange(growable.bytes, bytes);
+    growable.is_stamped = growable.is_stamped_in_capture = false;
+    use(growable);
   }
 
   void use(block& used) {
@@ -90,11 +130,18 @@ class track {
 
   void free(block freed) {
     if (random_.one_in(2)) queue_use(freed);
+    free_unused(std::move(freed));
+  }
+
+  /// Queues no further use of the block.
+  void free_unused(block freed) {
     if (capture_ && takes_work) freed.record->hold(capture_);
     if (!takes_work) freed.record->scratch_of = nullptr;
     leave(freed);
     if (other_context != nullptr) ++program_.counts.frees_in_other_context;
     watchdog::watch("deallocate", waits::never, [&] {
+      if (freed.max_bytes != 0)
+        return freed.source->pages().deallocate_growable(stream, freed.start);
       if (by_address(freed)) return freed.source->deallocate_by_address(stream, freed.start);
       freed.source->deallocate(stream, freed.start, freed.bytes);
     });
@@ -102,7 +149,7 @@ class track {
 
   void free_sync(block freed) {
     synchronize();
-    if (!freed.record->uses.finished()) return free(std::move(freed));
+    if (!freed.record->uses.finished() || freed.max_bytes != 0) return free(std::move(freed));
     leave(freed);
     watchdog::watch("deallocate_sync", waits::never, [&] {
       if (by_address(freed)) return freed.source->deallocate_by_address({}, freed.start);
@@ -122,6 +169,16 @@ class track {
       known_.add(each.known);
       blocks.push_back(std::move(each.contents));
     }
+  }
+
+  /// Reads the block's ends. Its uses must have finished.
+  bool has_its_stamp(const block& stamped) const {
+    word* const seen = program_.work.new_word();
+    return std::ranges::all_of(std::array{stamped.start, touch_of(stamped).last()}, [&](word* end) {
+      program_.work.relay(stream, seen, end);
+      synchronize();
+      return peek(seen) == stamped.stamp;
+    });
   }
 
  private:
@@ -148,7 +205,7 @@ class track {
 
   // All of a block's uses write the same stamp, so they may overlap one another.
   void queue_use(block& used) {
-    if (!takes_work || used.is_off_limits) return;
+    if (!takes_work || used.is_off_limits || used.bytes == 0) return;
     touch work = touch_of(used);
     work.cycles = random_.one_in(8) ? 200'000 : 0;
     work.progress = capture_ ? nullptr : progress_;
@@ -159,13 +216,10 @@ class track {
     (capture_ ? used.is_stamped_in_capture : used.is_stamped) = true;
   }
 
-  word* try_request(subject& source, std::size_t bytes, std::size_t alignment, bool sync) {
+  word* try_request(subject& source, const std::function<void*()>& call) {
     try {
       const waits right = source.limit == unlimited ? waits::never : waits::maybe;
-      return static_cast<word*>(watchdog::watch("allocate", right, [&] {
-        return sync ? source.allocate_sync(bytes, alignment)
-                    : source.allocate(stream, bytes, alignment);
-      }));
+      return static_cast<word*>(watchdog::watch("allocate", right, call));
     } catch (const out_of_memory& refusal) {
       if (source.limit == unlimited) fail(std::string("with no limit: ") + refusal.what());
       last_refusal = refusal.what();
@@ -175,11 +229,11 @@ class track {
 
   // A refusal was false if a trim is all that it takes. Only a program's sole thread can tell, and
   // only if no graph has given memory back meanwhile.
-  word* request(subject& source, std::size_t bytes, std::size_t alignment, bool sync) {
+  word* request(subject& source, const std::function<void*()>& call) {
     const bool can_tell = program_.threads == 1 && source.limit != unlimited;
     const statistics before = can_tell ? source.stats() : statistics{};
     if (can_tell) sim::settle();
-    word* start = try_request(source, bytes, alignment, sync);
+    word* start = try_request(source, call);
     if (can_tell && source.is_arena()) {
       require(source.stats().reserved_bytes <=
                   std::max(before.reserved_bytes, source.present_limit.load()),
@@ -187,20 +241,44 @@ class track {
     }
     if (start != nullptr) return start;
     ++program_.counts.refusals;
+    if (source.budget) {
+      ++program_.counts.refusals_on_a_budget;
+      return nullptr;  // The graphs of its neighbours may give memory back at any time.
+    }
     // An arena that is still above a lowered limit does not wait for memory.
     if (!can_tell || (source.is_arena() && before.reserved_bytes > source.present_limit))
       return nullptr;
     watchdog::watch("trim", waits::maybe, [&] { source.trim(0); });
-    start = try_request(source, bytes, alignment, sync);
+    start = try_request(source, call);
     if (start != nullptr && source.stats().graph_bytes >= before.graph_bytes) {
       fail("a trim was all that this request needed: " + last_refusal);
     }
     return start;
   }
 
+  // A page may be mapped at two addresses.
+  std::vector<std::shared_ptr<tenancy>> enter_pages(const block& made) const {
+    std::vector<std::shared_ptr<tenancy>> displaced;
+    const CUdeviceptr end = device_pointer(made.start) + made.bytes;
+    for (CUdeviceptr at = device_pointer(made.start), next = 0; at < end; at = next) {
+      next = std::min<CUdeviceptr>(end, (at / (2 * mib) + 1) * 2 * mib);
+      if (const std::uint64_t physical = sim::physical_address(at)) {
+        std::ranges::move(program_.physical_addresses.enter(physical, next - at, made.record),
+                          std::back_inserter(displaced));
+      }
+    }
+    return displaced;
+  }
+
   void enter(const block& made, const claim& by) const {
     frontier unordered;
-    const auto displaced = program_.addresses.enter(made.start, made.bytes, made.record);
+    auto displaced = program_.addresses.enter(device_pointer(made.start),
+                                              std::max(made.bytes, made.max_bytes), made.record);
+    for (auto& last : enter_pages(made)) {
+      if (std::ranges::find(displaced, last) != displaced.end()) continue;
+      ++program_.counts.reuses_at_another_address;
+      displaced.push_back(std::move(last));
+    }
     for (const auto& last : displaced) unordered.add(check_succession(*last, *made.record, by));
     if (!displaced.empty()) ++program_.counts.reuses;
     if (made.record->shares_bytes) ++program_.counts.scratch_reuses;
