@@ -1,4 +1,4 @@
-holdfast_test(failures SIM_ONLY failures_test.cpp failing_new.cpp)
+holdfast_test(failures SIM_ONLY failures_test.cpp page_failures_test.cpp failing_new.cpp)
 holdfast_test(process process_test.cpp)
 
 add_executable(holdfast_exit_program exit_program.cpp)

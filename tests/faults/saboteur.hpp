@@ -6,15 +6,26 @@
 #include <functional>
 #include <optional>
 #include <set>
+#include <stdexcept>
 #include <string>
 #include <type_traits>
+#include <vector>
+
+#include <holdfast/resource/orphans.hpp>
 
 #include "failing_new.hpp"
 #include "support/resources.hpp"
 
 namespace holdfast::test {
 
-enum class fault { driver_error, driver_out_of_memory, host_out_of_memory, host_exhausted };
+/// A broken function, like an exhausted host, goes on failing for the rest of the operation.
+enum class fault {
+  driver_error,
+  driver_out_of_memory,
+  function_broken,
+  host_out_of_memory,
+  host_exhausted
+};
 
 inline std::atomic<int> reports{0};
 
@@ -23,21 +34,26 @@ class saboteur {
  public:
   saboteur(fault kind, std::uint64_t n) : kind_(kind), n_(n) {}
 
-  void operator()(const std::function<void()>& operation) {
+  /// `before_retry` looks at what a failure has left.
+  void operator()(
+      const std::function<void()>& operation, const std::function<void()>& before_retry = [] {}) {
     const CUresult code =
-        kind_ == fault::driver_error ? CUDA_ERROR_UNKNOWN : CUDA_ERROR_OUT_OF_MEMORY;
+        kind_ == fault::driver_out_of_memory ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_ERROR_UNKNOWN;
     const bool on_host = kind_ >= fault::host_out_of_memory;
     if (kind_ == fault::host_exhausted) {
       fail_allocations_from(n_);
     } else {
       on_host ? fail_allocation(n_) : sim::fail_call(n_, code);
     }
+    if (kind_ == fault::function_broken) sim::keep_failing();
     bool threw = false;
     try {
       operation();
     } catch (const error&) {
       threw = true;
     } catch (const std::bad_alloc&) {
+      threw = true;
+    } catch (const std::length_error&) {  // for want of addresses
       threw = true;
     }
     const bool host_struck = on_host && !allocation_failure_pending();
@@ -46,8 +62,13 @@ class saboteur {
     victim = host_struck ? "operator new" : (call != nullptr ? call : "");
     sim::fail_call(0, CUDA_SUCCESS);
     ASSERT_TRUE(!threw || !victim.empty());
-    if (threw) operation();
+    if (!threw) return;
+    before_retry();
+    operation();
   }
+
+  fault kind() const { return kind_; }
+  bool lasts() const { return kind_ == fault::function_broken || kind_ == fault::host_exhausted; }
 
   /// Frees a block, on a stream if one is given. Only a lasting failure may lose it, and only with
   /// a report.
@@ -69,8 +90,7 @@ class saboteur {
   template <class Call>
   std::invoke_result_t<Call> noting_loss(std::size_t bytes, const Call& call) {
     const detail::scope_guard note([&, earlier = reports.load()] {
-      if ((kind_ == fault::host_exhausted || !frees_try_twice) && reports != earlier)
-        lost_bytes += bytes;
+      if ((lasts() || !frees_try_twice) && reports != earlier) lost_bytes += bytes;
     });
     return call();
   }
@@ -105,8 +125,7 @@ class Failures : public fixture {
 
   void in_turn(const scenario& run) {
     set_diagnostic_handler([](severity, std::string_view) { ++reports; });
-    for (const fault kind : {fault::driver_error, fault::driver_out_of_memory,
-                             fault::host_out_of_memory, fault::host_exhausted}) {
+    for (const fault kind : kinds) {
       for (std::uint64_t n = 1; !HasFailure(); ++n) {
         SCOPED_TRACE(::testing::Message() << "fault " << static_cast<int>(kind) << ", n = " << n);
         saboteur attempt(kind, n);
@@ -118,6 +137,8 @@ class Failures : public fixture {
     EXPECT_GT(failures_, 0);
   }
 
+  std::vector<fault> kinds{fault::driver_error, fault::driver_out_of_memory,
+                           fault::host_out_of_memory, fault::host_exhausted};
   const stream s;
   const stream other;
 
@@ -151,6 +172,8 @@ class Failures : public fixture {
     }
     // A pool leaves a lost block to the driver.
     const bool is_pool = requires(const Resource& resource) { resource.get(); };
+    // A function that stays broken may keep a destructor from its work, which then says so.
+    if (attempt.kind() == fault::function_broken && reports != 0) return;
     if (is_an_undo(attempt.victim) || (is_pool && attempt.lost_bytes != 0)) return;
     // A resource that went before its graphs may be left to the next call that may wait.
     const auto nothing_is_left = [&] {
