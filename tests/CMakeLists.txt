@@ -27,7 +27,7 @@ function(holdfast_test name)
   endif()
 endfunction()
 
-foreach(part IN ITEMS probes structure core model faults stalls sanitizer container adaptor interop)
+foreach(part IN ITEMS probes structure core model faults stalls soak sanitizer container adaptor interop)
   add_subdirectory(${part})
 endforeach()
 if(HOLDFAST_BUILD_TOOLS)
