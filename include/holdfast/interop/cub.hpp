@@ -30,7 +30,8 @@ template <detail::erasable<memory_kind::device> R, class Algorithm>
 template <resource R>
 class cub_env {
  public:
-  cub_env(stream_ref stream, const R& source) : stream_(stream.get()), resource_(source) {}
+  cub_env(detail::lasting_stream stream, const R& source)
+      : stream_(stream_ref(stream).get()), resource_(source) {}
 
   cuda::stream_ref query(cuda::get_stream_t) const noexcept { return stream_; }
   const cccl_resource<R>& query(cuda::mr::get_memory_resource_t) const noexcept {

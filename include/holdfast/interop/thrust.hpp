@@ -36,8 +36,9 @@ struct thrust_scratch {
 /// `thrust::cuda::par_nosync`, only an algorithm that returns a result waits, so the others can be
 /// captured.
 template <resource R>
-auto thrust_policy(stream_ref stream, const R& source) {
-  return thrust::cuda::par_nosync(detail::thrust_scratch<R>{stream, source}).on(stream.get());
+auto thrust_policy(detail::lasting_stream stream, const R& source) {
+  const stream_ref on = stream;
+  return thrust::cuda::par_nosync(detail::thrust_scratch<R>{on, source}).on(on.get());
 }
 
 /// For `thrust::device_vector`. A vector fills and copies its elements on the default stream,
