@@ -36,6 +36,7 @@ class Graph : public fixture {
 TYPED_TEST_SUITE(Graph, all_resources, );
 
 TYPED_TEST(Graph, ALaunchAddsOnlyAnEventAndThereIsNoUserObject) {
+  sim::settle();
   graph g = this->relay(1);
   g.launch(this->s);
   const std::uint64_t calls = sim::calls();

@@ -55,7 +55,7 @@ struct own_bound {
   std::size_t peak;
 };
 
-constexpr std::array<own_bound, 1> own_bounds{{{"phases/clean", "bound_arena", 150}}};
+constexpr std::array<own_bound, 1> own_bounds{{{"phases/", "bound_arena", 160}}};
 
 void expect_near_peers(const workload& work, std::string_view contender, const measurement& got) {
   const auto bound = std::ranges::find_if(

@@ -60,7 +60,7 @@ class arena_state final : public resource_state, public arena_front {
     graphs_.collect();  // a graph that has ended may have left a lane
     bound_blocks::request asked = bound_.prepare(stream, bytes, pool);
     const auto attempt = [&](effort how) {
-      collect_surplus(how);
+      prepare_for(how);
       return bound_.find_room(asked, how);
     };
     const bool is_for_graph = asked.own->pool != no_pool;
@@ -99,7 +99,7 @@ class arena_state final : public resource_state, public arena_front {
         backing_(make_backing(kind, device_, heap_.regions, std::min(options.limit, capacity_),
                               watcher_, options)),
         lanes_(lane_table_, heap_, pending_, usage_, device_.primary(), kind == memory_kind::device,
-               backing_->limit()),
+               backing_->planning_limit()),
         supply_(device_, heap_, lanes_, *backing_, usage_, options.initial_size) {
     backing_->join(options.budget);
     set_paused(false);
@@ -151,7 +151,7 @@ class arena_state final : public resource_state, public arena_front {
       const std::lock_guard lock(backing_->mutex);
       limit_ = bytes;
       backing_->set_limit(most);
-      lanes_.set_limit(most);
+      lanes_.set_limit(backing_->planning_limit());
     }
     const auto excess = [&] { return std::max(backing_->reserved(), most) - most; };
     if (excess() == 0) return;  // and so it does not wait behind another thread's trim
@@ -250,10 +250,17 @@ class arena_state final : public resource_state, public arena_front {
   inline void hold(graph_lifetime& graph, range block) override;
   inline void collect_surplus(effort how);
 
+  void prepare_for(effort how) {
+    collect_surplus(how);
+    if (how == effort::usual) return;
+    backing_->note_shortage();
+    lanes_.set_limit(backing_->planning_limit());
+  }
+
   /// Repeats a step that maps pages, which gives `nowhere` on failure, while idle pages can go.
   template <class Step>
   address with_room(std::size_t bytes, effort how, const Step& step) {
-    collect_surplus(how);
+    prepare_for(how);
     address result = step();
     if (result != nowhere || how == effort::usual) return result;
     misses_.collect(pending_frees::all);
@@ -319,7 +326,7 @@ class arena_state final : public resource_state, public arena_front {
 
   address take(maybe_stream stream, const placement::request& wanted, effort how) override {
     const driver::stream_id id = lane::id_of(stream);
-    collect_surplus(how);
+    prepare_for(how);
     const address block = misses_.find(stream, wanted, how);
     if (block == nowhere) return nowhere;
     if (const locked_lane own = stream ? lanes_.find_to_take(id) : locked_lane()) {

@@ -15,9 +15,7 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
 class cache_allowance {
  public:
-  explicit cache_allowance(std::size_t arena_limit) noexcept
-      : total_(total_for(arena_limit)),
-        step_(std::bit_floor(std::max(total_for(arena_limit) / 1024, placement::unit))) {}
+  explicit cache_allowance(std::size_t arena_limit) noexcept : total_(total_for(arena_limit)) {}
 
   void set_limit(std::size_t arena_limit) noexcept { total_ = total_for(arena_limit); }
 
@@ -32,8 +30,8 @@ class cache_allowance {
   bool raise(std::size_t& share, std::size_t wanted, std::size_t& refusals,
              bool allocates) noexcept {
     if (wanted <= share) return true;
-    wanted = placement::round_up(wanted, step_);
     const std::size_t total = total_.load(std::memory_order_relaxed);
+    wanted = rounded(wanted);
     if (wanted > total / 2) return false;
     const bool is_small = wanted <= total / 64;
     const std::size_t rises = is_small || allocates ? (std::bit_width(refusals / 256) + 2) / 3 : 0;
@@ -49,7 +47,7 @@ class cache_allowance {
 
   /// Takes back what `share` has beyond `needed`.
   void lower(std::size_t& share, std::size_t needed) noexcept {
-    needed = placement::round_up(needed, step_);
+    needed = rounded(needed);
     if (needed >= share) return;
     lent_.fetch_sub(share - needed, std::memory_order_relaxed);
     share = needed;
@@ -71,8 +69,12 @@ class cache_allowance {
     return std::min<std::size_t>(256 << 20, arena_limit / 16);
   }
 
+  std::size_t rounded(std::size_t bytes) const noexcept {
+    const std::size_t total = total_.load(std::memory_order_relaxed);
+    return placement::round_up(bytes, std::bit_floor(std::max(total / 1024, placement::unit)));
+  }
+
   std::atomic<std::size_t> total_;
-  const std::size_t step_;
   std::atomic<std::size_t> lent_{0};
   std::atomic<std::size_t> stranded_{0};
 };

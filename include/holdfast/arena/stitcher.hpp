@@ -50,6 +50,7 @@ class stitcher {
   struct plan {
     std::vector<range> homes;  // whole pages
     std::size_t missing = 0;   // bytes that the arena must grow by first
+    range last_page{};         // comes after those, because only its start is free
   };
 
   /// Has no homes if a new view is not worth making.
@@ -61,16 +62,31 @@ class stitcher {
       return {};
     std::vector<range> cores;
     std::size_t idle = 0;
+    partial_page first;
+    partial_page last;
     for (const range hole : holes) {
-      const range core = whole_pages_of(hole);
-      if (core.size != 0) cores.push_back(core);
-      idle += core.size;
+      const range low = page_at(hole.begin);
+      const range high = page_at(hole.end() - 1);
+      const address begin = low.begin == hole.begin ? hole.begin : low.end();
+      const address end = high.end() == hole.end() ? hole.end() : high.begin;
+      if (begin > end) continue;
+      if (begin - hole.begin > first.free) first = {low, begin - hole.begin};
+      if (hole.end() - end > last.free) last = {high, hole.end() - end};
+      if (begin != end) cores.push_back({begin, end - begin});
+      idle += end - begin;
     }
     if (why == urgency::thrift && idle < std::max(least_worth_stitching, memory_->reserved() / 128))
       return {};
     // The longest holes come last, because they can serve other requests as they are.
     std::sort(cores.begin(), cores.end(), [](range a, range b) { return a.size < b.size; });
     plan made{{}, wanted.size};
+    // A block may begin and end in partly used pages. Such a view seldom fits again.
+    if (why == urgency::shortage && idle < wanted.size) {
+      if (first.free != 0) made.homes.push_back(first.page);
+      made.last_page = last.page;
+      made.missing -=
+          std::min(made.missing, placement::round_down(first.free, wanted.alignment) + last.free);
+    }
     for (const range core : cores) {
       if (made.missing == 0) break;
       made.homes.push_back(core);
@@ -103,13 +119,14 @@ class stitcher {
   static constexpr std::size_t most_pages = 32 << 10;
   static constexpr std::size_t least_hole = 256 << 10;
 
-  range whole_pages_of(range hole) const {
-    const auto& pages = memory_->extents();
-    const auto first = pages.lower_bound(hole.begin);
-    const auto last = std::prev(pages.lower_bound(hole.end()));
-    const address end = last->first + last->second == hole.end() ? hole.end() : last->first;
-    return first != pages.end() && first->first < end ? range{first->first, end - first->first}
-                                                      : range{};
+  struct partial_page {
+    range page{};
+    std::size_t free = 0;
+  };
+
+  range page_at(address at) const {
+    const auto [begin, size] = *std::prev(memory_->extents().upper_bound(at));
+    return {begin, size};
   }
 
   mapped_backing* const memory_;

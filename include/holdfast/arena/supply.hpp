@@ -222,6 +222,7 @@ class supply {
       });
       plan.homes.push_back(fresh);
     }
+    if (plan.last_page.size != 0) plan.homes.push_back(plan.last_page);
     const auto active = device_.activate();
     const activity growing("holdfast: grow");
     return backing_.as_mapped()->add_view(plan.homes) ? in_own_space(look) : nowhere;

@@ -69,6 +69,13 @@ class backing {
 
   std::size_t reserved() const noexcept { return reserved_.load(std::memory_order_relaxed); }
   std::size_t limit() const noexcept { return limit_.load(std::memory_order_relaxed); }
+  /// Note [Planning limit]
+  /// Regions, segments and caches are sized for the whole device until memory has once been short,
+  /// so a limit does not disturb a layout that would fit in it. Pages cannot be split later, and
+  /// follow the limit from the start.
+  std::size_t planning_limit() const noexcept { return is_tight_ ? limit() : device_total_; }
+  void note_shortage() noexcept { is_tight_ = true; }
+
   std::size_t room() const noexcept {
     const std::size_t most = limit();
     const std::size_t own = most - std::min(most, reserved());
@@ -214,6 +221,8 @@ class backing {
   alignas(64) std::atomic<std::size_t> limit_;
   std::atomic<std::size_t> reserved_{0};
   std::atomic<std::size_t> peak_reserved_{0};
+  const std::size_t device_total_ = device_.total_memory();
+  std::atomic<bool> is_tight_{false};
   int changes_ = 0;
 };
 

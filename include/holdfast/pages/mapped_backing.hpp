@@ -145,7 +145,7 @@ class mapped_backing final : public page_table {
   // instead, and so do all once the process has many, which keeps thousands within the address
   // space.
   std::size_t next_region_size(const placement::request& wanted, const void* owner) const {
-    const std::size_t whole = limit() + limit() / 2;
+    const std::size_t whole = planning_limit() + planning_limit() / 2;
     if (wanted.zone == placement::zone::large && regions_in_process_ <= 32) return whole;
     std::size_t needed = wanted.size;
     for (const region& each : regions_) needed += each.serves(wanted, owner) ? each.span.size : 0;
@@ -187,7 +187,10 @@ class mapped_backing final : public page_table {
     if (!could_map(chosen.needed)) return {};
     // Mapping a little ahead keeps the number of pages logarithmic in the arena's size.
     const std::size_t page = largest_page(chosen.within->zone);
-    const std::size_t ahead = std::min({reserved() / 1024, page, chosen.gap.size, room()});
+    const std::size_t most_ahead = chosen.within->zone == placement::zone::large
+                                       ? std::min(planning_limit() / 4096, max_page)
+                                       : granule_;
+    const std::size_t ahead = std::min({reserved() / 1024, most_ahead, chosen.gap.size, room()});
     range target{chosen.gap.begin, std::max(chosen.needed, placement::round_down(ahead, granule_))};
     while (!map_pages(target, page)) {
       if (std::exchange(target.size, chosen.needed) == chosen.needed) return {};

@@ -23,7 +23,7 @@ class segment_backing : public backing {
     const std::size_t most = room();  // which another arena of the budget may change
     if (least > most) return {};
     // Segments grow with the arena, but a large request gets no more than it needs.
-    std::size_t usual = std::min({reserved() / 8, limit() / 64, std::size_t{64} << 20});
+    std::size_t usual = std::min({reserved() / 8, planning_limit() / 64, std::size_t{64} << 20});
     // Requests that outgrow idle segments will go on growing. With each segment half as large as
     // all before it, the arena stays within 3.4 times what such a buffer needs as it moves.
     if (why.idle_bytes >= least / 2)
