@@ -112,6 +112,7 @@ class backend final : public native_front {
   /// Who has a live block there.
   std::optional<holder> holder_of(const void* begin);
   bool free_if_held(void* begin);
+  [[gnu::noinline]] bool free_if_chosen(void* begin);
   /// See Note [Native pools].
   bool is_native(DeviceIndex device, MempoolId_t pool);
   void add_native_reference(DeviceIndex device, MempoolId_t pool,

@@ -7,13 +7,12 @@ c10::DataPtr backend::allocate(std::size_t bytes) {
   if (!caches_.load(std::memory_order_relaxed)) return native_.allocate(bytes);
   const DeviceIndex device = current_device();
   if (bytes == 0) return owner_of(nullptr, device);
-  cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device);
-  return owner_of(on(device).allocate(bytes, stream, __builtin_return_address(0)), device);
+  return owner_of(on(device).allocate(bytes, c10::cuda::getCurrentCUDAStream(device)), device);
 }
 
 void* backend::raw_alloc_with_stream(std::size_t bytes, cudaStream_t stream) {
   if (!caches_.load(std::memory_order_relaxed)) return native_.raw_alloc_with_stream(bytes, stream);
-  return bytes != 0 ? on(current_device()).allocate(bytes, stream, nullptr) : nullptr;
+  return bytes != 0 ? on(current_device()).allocate(bytes, stream) : nullptr;
 }
 
 void* backend::raw_alloc(std::size_t bytes) {
@@ -37,9 +36,12 @@ inline bool backend::free_if_held(void* begin) {
   for (const auto& device : devices_) {
     if (device->free(device->opened(), begin)) return true;
   }
-  return begin == nullptr || std::ranges::any_of(devices_, [&](const auto& each) {
-           return each->free_if_chosen(begin);
-         });
+  return begin == nullptr || free_if_chosen(begin);
+}
+
+bool backend::free_if_chosen(void* begin) {
+  return std::ranges::any_of(devices_,
+                             [&](const auto& each) { return each->free_if_chosen(begin); });
 }
 
 // Asking the runtime takes a fifth of an allocation's time.

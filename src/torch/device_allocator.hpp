@@ -28,13 +28,14 @@ namespace holdfast::torch {
 /// Thread-safe. It makes no context on its device until that is asked for memory or a limit.
 class device_allocator {
  public:
-  /// The device is current, and `bytes` is not 0. For `site`, see Note [Workspaces].
-  [[gnu::always_inline]] void* allocate(std::size_t bytes, cudaStream_t stream, const void* site) {
+  /// The device is current, and `bytes` is not 0.
+  [[gnu::always_inline]] void* allocate(std::size_t bytes, cudaStream_t stream) {
     framework::device_memory* const from = opened();
     void* const begin = from != nullptr && !pools.has_routes() && !chosen.has_choices()
                             ? from->reuse(stream, bytes, framework::no_pool)
                             : nullptr;
-    if (begin == nullptr) return allocate_generally(bytes, stream, site);
+    // Inlined, this is where the backend returns to. See Note [Workspaces].
+    if (begin == nullptr) return allocate_generally(bytes, stream, __builtin_return_address(0));
     count_allocated({begin, bytes, stream});
     return begin;
   }
@@ -49,7 +50,7 @@ class device_allocator {
     return count_freed(from->free(begin, freed), freed);
   }
 
-  [[gnu::noinline]] bool free_if_chosen(void* begin) {
+  bool free_if_chosen(void* begin) {
     const auto all = chosen.all();
     return std::ranges::any_of(*all, [&](const auto& each) { return free(each.get(), begin); });
   }
