@@ -86,8 +86,10 @@ struct device_witness {
   void deallocate(cuda::stream_ref, void*, std::size_t, std::size_t) { allocate_sync(0, 0); }
   void deallocate_sync(void*, std::size_t, std::size_t) {}
   bool operator==(const device_witness&) const = default;
-  friend void get_property(const device_witness&, cuda::mr::device_accessible) noexcept {}
-  friend void get_property(const device_witness&, cuda::mr::host_accessible) noexcept {}
+  [[maybe_unused]] friend void get_property(const device_witness&,
+                                            cuda::mr::device_accessible) noexcept {}
+  [[maybe_unused]] friend void get_property(const device_witness&,
+                                            cuda::mr::host_accessible) noexcept {}
   int* seen;
 };
 
