@@ -54,7 +54,9 @@ class routine {
 class soak {
  public:
   soak() {
-    for (unsigned i = 0; i < tenant_count; ++i) tenants_.emplace_back(server_);
+    // The first often has to spill. The others meet the budget before their own limits.
+    for (unsigned i = 0; i < tenant_count; ++i)
+      tenants_.emplace_back(server_, (i == 0 ? 2 : 3) * kib * server_.unit);
     for (unsigned i = 0; i < worker_count; ++i) {
       workers_.emplace_back(server_, tenants_[i % tenant_count], i + 1);
     }
@@ -68,8 +70,9 @@ class soak {
     logbook::print_heading();
     const double period = std::min(60.0, seconds / 5);
     const clock::time_point start = clock::now();
-    for (int periods = 1; seconds_since(start) < seconds || !server_.log.has_seen_everything();
-         ++periods) {
+    // How far the simulated driver gets in that time depends on the machine.
+    const auto needs_longer = [&] { return sim::active() && !server_.log.has_seen_everything(); };
+    for (int periods = 1; seconds_since(start) < seconds || needs_longer(); ++periods) {
       do {
         watch();
       } while (seconds_since(start) < periods * period);
@@ -80,6 +83,7 @@ class soak {
     server_.log.print_totals();
     std::printf("The longest step of any thread, with pauses, took %.2f s.\n", longest_step_);
     wind_down();
+    if (!server_.log.has_seen_everything()) fail("the run was too short to do everything");
   }
 
  private:

@@ -14,8 +14,8 @@ namespace holdfast::test::soak {
 
 class tenant {
  public:
-  explicit tenant(server& shared)
-      : arena({.limit = 3 * kib * shared.unit,
+  tenant(server& shared, std::size_t limit)
+      : arena({.limit = limit,
                .budget = shared.shared,
                .on_out_of_memory =
                    [this](const out_of_memory& failure) {
