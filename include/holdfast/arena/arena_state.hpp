@@ -330,9 +330,11 @@ class arena_state final : public resource_state, public arena_front {
     const address block = misses_.find(stream, wanted, how);
     if (block == nowhere) return nowhere;
     if (const locked_lane own = stream ? lanes_.find_to_take(id) : locked_lane()) {
+      own->unreported.allocated(wanted.size);
       usage_.report(own->unreported);
+    } else {
+      usage_.allocated(wanted.size);
     }
-    usage_.allocated(wanted.size);
     keep_watch();
     return block;
   }
@@ -383,8 +385,9 @@ class arena_state final : public resource_state, public arena_front {
     if (watcher_ != nullptr) watcher_->blocks_removed(pointer_to(block.begin), block.size);
     const locked_lane own = lanes_.claim(stream);
     if (!heap_.regions.views.contains(block.begin)) return misses_.overflow(*own, stream, block);
-    usage_.report(own->unreported);
     lanes_.adopt(*own, stream, block);
+    own->unreported.freed(block.size);
+    usage_.report(own->unreported);
   }
 
   void release(range unused) override { misses_.release(unused); }

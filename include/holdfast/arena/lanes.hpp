@@ -56,6 +56,7 @@ class lanes {
       taken.handle = stream->get();
       taken.is_interleaved = false;
       taken.traffic = taken.refusals = taken.refills = 0;
+      taken.unreported.reported = 0;
     });
   }
 
@@ -68,6 +69,7 @@ class lanes {
 
   /// Takes a block from the stream's ranges or the heap. A small size stocks the cache with more.
   address refill(lane& own, const placement::request& wanted) {
+    own.passed_over = 0;
     const std::size_t size = wanted.size;
     std::size_t extra = size <= placement::largest_small_block ? own.cache.next_refill(size) : 0;
     if (extra == 0 || !make_room(own, extra * size)) return take(own, wanted);
@@ -105,6 +107,7 @@ class lanes {
     if (blocks.empty() && (bins_too ? own.cache.bytes() : own.cache.unmerged_bytes()) == 0) return;
     record(own, stream);
     const auto give = [&](std::span<const range> freed) {
+      if (own.is_interleaved && is_busy(own)) absorb_neighbours(own, freed);
       own.open->ranges.give(freed, heap_.regions);
     };
     own.cache.empty_unmerged(give);
@@ -122,7 +125,6 @@ class lanes {
   void adopt(lane& own, stream_ref stream, range part) {
     record(own, stream);
     heap_.give_to(own.open->ranges, part, heap_.regions.zone_at(part.begin));
-    usage_.freed(part.size);
   }
 
   /// Frees for everyone what the lane's completed events cover. Does not wait.
@@ -137,21 +139,23 @@ class lanes {
     }
   }
 
-  void collect_all(driver::stream_id except = lane::no_stream) {
+  /// `request` is the size that is wanted, if the caller can grow instead.
+  void collect_all(driver::stream_id except = lane::no_stream, std::size_t request = unlimited) {
     table_.for_each([&](lane& each) {
       if (!each.has_pending.load(std::memory_order_relaxed)) return;
       const locked_lane locked(each);
-      if (each.stream == except) return;
+      if (each.stream == except || keeps_its_ranges(each, request)) return;
       allowance_.lower(each.cache.allowance, each.cache.bytes());
       collect(each);
     });
   }
 
   /// Moves every fenced range to the pending frees, where it can be waited for without a lock.
-  void retire_all_pending(driver::stream_id except = lane::no_stream) {
+  void retire_all_pending(driver::stream_id except = lane::no_stream,
+                          std::size_t request = unlimited) {
     for_each([&](lane& each) {
       usage_.report(each.unreported);
-      if (each.stream != except) retire_pending(each);
+      if (each.stream != except && !keeps_its_ranges(each, request)) retire_pending(each);
     });
   }
 
@@ -176,9 +180,44 @@ class lanes {
   // Streams that come and go with little traffic strand nothing.
   static constexpr std::size_t traffic_to_earn_an_allowance = 32;
 
+  static constexpr std::size_t largest_modest_block = 16 << 20;
+
+  bool is_busy(const lane& any) const noexcept { return reuses_frees_ && any.refills >= 256; }
+
+  /// Note [Busy lanes]
+  /// A stream that keeps allocating will need its own holes, and streams that took them from one
+  /// another would all queue for the heap. So a modest request lets such a stream keep them, while
+  /// they are few beside its live blocks, until others have grown by a little without its
+  /// allocating.
+  bool keeps_its_ranges(lane& other, std::size_t request) const noexcept {
+    if (request > largest_modest_block || !is_busy(other)) return false;
+    const auto free =
+        static_cast<std::ptrdiff_t>(other.open->ranges.bytes() + other.sealed->ranges.bytes());
+    const std::ptrdiff_t live =
+        std::min(other.unreported.reported, static_cast<std::ptrdiff_t>(usage_.used()));
+    other.passed_over += request;
+    return other.passed_over <= 2 * largest_modest_block && free <= live / 8;
+  }
+
+  /// Moves the heap's modest ranges that adjoin these blocks into the lane, where they can merge.
+  void absorb_neighbours(lane& own, std::span<const range> freed) {
+    own.open->ranges.reserve(3 * freed.size());
+    const std::lock_guard lock(heap_.lock);
+    for (const range block : freed) {
+      if (block.size <= placement::largest_small_block) continue;
+      const std::size_t before = heap_.ranges.ending_at(block.begin);
+      for (const range each : {range{block.begin - before, before},
+                               range{block.end(), heap_.ranges.beginning_at(block.end())}}) {
+        if (each.size == 0 || each.size > largest_modest_block) continue;
+        own.open->ranges.give(each, heap_.ranges.remove(each.begin), heap_.regions);
+      }
+    }
+  }
+
   // With the default alignment no small range is split in three, so this then does not throw.
   address take(lane& own, const placement::request& wanted) {
-    if (own.is_interleaved && wanted.zone == placement::zone::large && reuses_frees_) {
+    if (own.is_interleaved && wanted.zone == placement::zone::large && reuses_frees_ &&
+        (wanted.size > largest_modest_block || !is_busy(own))) {
       const std::lock_guard lock(heap_.lock);
       return space_of(&own).take_from_shortest_run(wanted);
     }

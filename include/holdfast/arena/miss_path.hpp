@@ -72,9 +72,9 @@ class miss_path {
 
   /// Frees for everyone what has been seen to finish.
   void collect(std::size_t most_unfinished = many_batches,
-               driver::stream_id except = lane::no_stream) {
+               driver::stream_id except = lane::no_stream, std::size_t request = unlimited) {
     parts_.pending.collect(most_unfinished, [&](range unused) { release(unused); });
-    lanes_.collect_all(except);
+    lanes_.collect_all(except, request);
   }
 
   /// Before growth. See Note [Pacing].
@@ -141,7 +141,7 @@ class miss_path {
 
     // An ordered stream can use its own ranges as they are, those that it has lost included.
     const driver::stream_id id = is_ordered(stream) ? lane::id_of(stream) : lane::no_stream;
-    collect(many_batches, id);
+    collect(many_batches, id, wanted.size);
     block = supply_.search(stream, wanted);
     if (block == nowhere && is_ordered(stream)) block = adopt_pending(*stream, wanted, id);
     if (block == nowhere) block = await_pending(stream, id, wanted);
@@ -154,16 +154,17 @@ class miss_path {
 
   address await_pending(maybe_stream stream, driver::stream_id ordered,
                         const placement::request& wanted) {
-    if (parts_.memory.reserved() < parts_.used.peak() + much_idle) return nowhere;
+    if (!pacing::may_apply(wanted.size, parts_.used.peak(), parts_.memory.reserved()))
+      return nowhere;
     // A lane's ranges share two events. Each batch that leaves it has its own, and comes back
     // sooner.
-    lanes_.retire_all_pending(ordered);
+    lanes_.retire_all_pending(ordered, wanted.size);
     address block = nowhere;
     const auto pending_bytes = [&] {
       return parts_.pending.has_fenced() ? parts_.pending.bytes() : 0;
     };
     pace(wanted.size, pending_bytes, [&] {
-      collect(many_batches, ordered);
+      collect(many_batches, ordered, wanted.size);
       return (block = supply_.search(stream, wanted)) != nowhere;
     });
     return block;
@@ -178,7 +179,7 @@ class miss_path {
     if (wanted.zone == placement::zone::large) has_large_zone_ = true;
     if (!has_large_zone_ || !has_much_idle()) return;
     if (!supply_.would_break_ground(stream, wanted)) return;
-    collect();
+    collect(many_batches, lane::no_stream, wanted.size);
     if (wanted.zone != placement::zone::large && parts_.shared.fits(wanted)) return;
     supply_.shrink(wanted.size, supply_.initial_size(), device_wait::forbidden);
   }
@@ -186,7 +187,10 @@ class miss_path {
   /// Orders the stream behind pending batches, or behind those of `only`, until the block fits.
   address adopt_pending(stream_ref stream, const placement::request& wanted,
                         std::optional<driver::stream_id> only) {
-    const auto adopt = [&](range part) { lanes_.adopt(*lanes_.claim(stream), stream, part); };
+    const auto adopt = [&](range part) {
+      lanes_.adopt(*lanes_.claim(stream), stream, part);
+      parts_.used.freed(part.size);
+    };
     address block = nowhere;
     while (block == nowhere && parts_.pending.hand_next_to(stream, only, adopt)) {
       block = only ? supply_.search(stream, wanted) : supply_.search_any_zone(stream, wanted);

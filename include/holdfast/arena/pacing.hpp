@@ -19,12 +19,16 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 /// time, and after a few of those the arena just grows. Thread-safe.
 class pacing {
  public:
+  static bool may_apply(std::size_t size, std::size_t peak_used, std::size_t reserved) noexcept {
+    return reserved + size > peak_used + generous_for(size, peak_used) / 2;
+  }
+
   /// Polls `found` for as long as is due. `excess` is what growth would reserve beyond the peak
   /// use, and `pending_bytes()` is what a wait could bring back.
   template <class PendingBytes, class Found>
   void wait(std::size_t size, std::size_t peak_used, std::size_t excess,
             const PendingBytes& pending_bytes, const Found& found) {
-    const std::size_t generous = std::max({least_generous, 2 * size, peak_used / 8});
+    const std::size_t generous = generous_for(size, peak_used);
     const std::size_t pending = pending_bytes();
     if (pending < generous / 2) vain_waits_ = 0;
     const int vain = vain_waits_;
@@ -50,6 +54,10 @@ class pacing {
   static constexpr std::size_t least_generous = 512 << 20;
   static constexpr std::chrono::milliseconds first_wait{100};
   static constexpr int most_doublings = 3;
+
+  static std::size_t generous_for(std::size_t size, std::size_t peak_used) noexcept {
+    return std::max({least_generous, 2 * size, peak_used / 8});
+  }
 
   std::atomic<int> vain_waits_{0};  // in a row
   std::atomic<int> doublings_{0};   // of the time, which stays as long as the slowest step needs

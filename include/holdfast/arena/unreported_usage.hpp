@@ -10,6 +10,7 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 struct unreported_usage {
   std::ptrdiff_t net = 0;
   std::ptrdiff_t highest = 0;
+  std::ptrdiff_t reported = 0;  // in all
 
   void allocated(std::size_t bytes) noexcept {
     net += static_cast<std::ptrdiff_t>(bytes);

@@ -22,7 +22,7 @@ class alignas(64) usage {
     const std::size_t reached = less_pending(before + change.highest);
     raise(peak_, reached);
     raise(recent_peak_, reached);
-    change = {};
+    change = {.reported = change.reported + change.net};
   }
 
   void allocated(std::size_t bytes) noexcept {

@@ -145,6 +145,7 @@ class backing {
       });
       maps_pages() ? give_back(going) : unlocked(lock, [&] { give_back(going); });
       put_back.dismiss();
+      ++releases_;
       if (is_reserved) refund(going.size);
       at = going.end();
     }
@@ -204,6 +205,7 @@ class backing {
     extents_.merge(made);
   }
 
+  std::size_t releases_ = 0;
   const driver::device& device_;
   region_map& spans_;
   const std::size_t granule_;  // every extent is a multiple of it

@@ -45,6 +45,7 @@ class mapped_backing final : public page_table {
   range extend(range next) override {
     plan found;
     for (region& around : regions_) {
+      if (around.owner == this) continue;
       for_each_gap(around, [&](range gap) {
         if (gap.begin == next.begin && gap.begin != around.span.begin && next.size <= gap.size) {
           found = {gap, placement::round_up(next.size, granule_), &around};
@@ -85,8 +86,10 @@ class mapped_backing final : public page_table {
   struct region {
     range span;
     placement::zone zone;
-    const void* owner;    // the backing itself, if it is private
-    address ever_mapped;  // the end of the highest page so far
+    const void* owner;          // the backing itself, if it is private
+    address ever_mapped;        // the end of the highest page so far
+    std::vector<range> gaps{};  // as they were after that many releases
+    std::size_t gaps_as_of = unlimited;
 
     bool serves(const placement::request& wanted, const void* asker) const noexcept {
       return zone == wanted.zone && owner == asker;
@@ -114,15 +117,23 @@ class mapped_backing final : public page_table {
     return std::max(granule_, std::bit_floor(std::min(limit() / 4096, max_page)));
   }
 
+  /// Growth keeps the list current, so an arena that only grows never walks its pages.
   template <class Visitor>
-  void for_each_gap(const region& within, const Visitor& visitor) const {
-    address at = within.span.begin;
-    for (auto extent = extents().lower_bound(at);
-         extent != extents().end() && extent->first < within.span.end(); ++extent) {
-      if (extent->first != at) visitor(range{at, extent->first - at});
-      at = extent->first + extent->second;
+  void for_each_gap(region& within, const Visitor& visitor) const {
+    if (within.gaps_as_of != releases_) {
+      within.gaps.clear();
+      address at = within.span.begin;
+      for (auto extent = extents().lower_bound(at);
+           extent != extents().end() && extent->first < within.span.end(); ++extent) {
+        if (extent->first != at) within.gaps.push_back({at, extent->first - at});
+        at = extent->first + extent->second;
+      }
+      within.gaps.push_back({at, within.span.end() - at});
+      within.gaps_as_of = releases_;
     }
-    if (at != within.span.end()) visitor(range{at, within.span.end() - at});
+    for (const range gap : within.gaps) {
+      if (gap.size != 0) visitor(gap);
+    }
   }
 
   /// The gap in which the free neighbours leave the fewest bytes to map.
@@ -190,11 +201,14 @@ class mapped_backing final : public page_table {
     const std::size_t most_ahead = chosen.within->zone == placement::zone::large
                                        ? std::min(planning_limit() / 4096, max_page)
                                        : granule_;
-    const std::size_t ahead = std::min({reserved() / 1024, most_ahead, chosen.gap.size, room()});
+    const std::size_t ahead = std::min({reserved() / 256, most_ahead, chosen.gap.size, room()});
     range target{chosen.gap.begin, std::max(chosen.needed, placement::round_down(ahead, granule_))};
     while (!map_pages(target, page)) {
       if (std::exchange(target.size, chosen.needed) == chosen.needed) return {};
     }
+    std::vector<range>& gaps = chosen.within->gaps;
+    *std::find(gaps.begin(), gaps.end(), chosen.gap) = {target.end(),
+                                                        chosen.gap.end() - target.end()};
     chosen.within->ever_mapped = std::max(chosen.within->ever_mapped, target.end());
     return target;
   }

@@ -106,6 +106,14 @@ class free_ranges {
   /// Removes `part` from the range that begins at `begin`.
   void cut(address begin, range part) { carve(find(first, begin), part); }
 
+  /// Removes the range that begins there, and returns its zone.
+  zone remove(address begin) noexcept {
+    const node_id id = find(first, begin);
+    const zone where = nodes_[id].where;
+    destroy(id);
+    return where;
+  }
+
   /// Removes `part` from the range that contains it, if one does. It searches every range.
   bool take_exactly(range part) {
     for (node_id id = 1; id < nodes_.size(); ++id) {
