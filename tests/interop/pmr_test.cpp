@@ -72,7 +72,8 @@ TEST_F(Pmr, HoldsBackABoundedAmountAndSparesACapture) {
   pmr_resource memory(host, {.held_bytes = 4 * mib});
   const native_graph recorded(capturing, [&] {
     for (int i = 0; i < 50; ++i) {
-      const bytes data(mib, 0, &memory);
+      bytes data(&memory);
+      data.reserve(mib);
       EXPECT_GE(host.stats().used_bytes, mib);
       EXPECT_LE(host.stats().used_bytes, 5 * mib);
     }
