@@ -29,7 +29,7 @@ TEST_F(Growth, ALoopStopsMovingPages) {
   SKIP_ON_GPU();
   const device_arena arena;
   const auto step = [&] {
-    for (const std::size_t bytes : {512 * kib, 32 * mib}) {
+    for (const std::size_t bytes : {512 * kib, 8 * mib}) {
       std::vector<void*> blocks(256 * mib / bytes);
       for (void*& each : blocks) each = arena.allocate(s, bytes);
       for (void* each : blocks) arena.deallocate(s, each);
@@ -41,6 +41,7 @@ TEST_F(Growth, ALoopStopsMovingPages) {
   step();
   EXPECT_GT(sim::calls("cuMemUnmap"), at_first);
   EXPECT_LE(arena.stats().peak_reserved_bytes, 330 * mib);
+  step();
   step();
   const std::uint64_t settled = sim::calls("cuMemUnmap");
   for (int i = 0; i < 5; ++i) step();

@@ -2,6 +2,7 @@
 #include <filesystem>
 #include <iterator>
 #include <optional>
+#include <thread>
 
 #include <holdfast/placement/free_space.hpp>
 
@@ -25,6 +26,27 @@ TYPED_TEST(Scaling, GraphsThatOnlyAttachLeaveNoEventsBehind) {
     CU(cuCtxSynchronize());
   }
   EXPECT_LE(sim::live().events, spare_events);
+}
+
+TEST(Handles, AResourceEndsWithItsLastCopyOnWhicheverThread) {
+  for (int round = 0; round < 20; ++round) {
+    const budget witness(gib);
+    std::optional<device_arena> first(std::in_place,
+                                      arena_options{.initial_size = mib, .budget = witness});
+    std::vector<std::thread> threads;
+    threads.reserve(4);
+    for (int i = 0; i < 4; ++i) {
+      threads.emplace_back([own = *first, witness] {
+        for (int copies = 0; copies < 500; ++copies) {
+          const device_arena copy = own;
+          EXPECT_NE(witness.reserved_bytes(), 0U);
+        }
+      });
+    }
+    first.reset();
+    for (std::thread& each : threads) each.join();
+    EXPECT_EQ(witness.reserved_bytes(), 0U);
+  }
 }
 
 TEST_F(ArenaScaling, OneThreadCleansUpAfterAllOfAResourcesGraphs) {

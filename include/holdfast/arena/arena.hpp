@@ -1,7 +1,6 @@
 // Resources with holdfast's own sub-allocator: the fast ones.
 #pragma once
 
-#include <memory>
 #include <vector>
 
 #include <holdfast/arena/arena_front.hpp>

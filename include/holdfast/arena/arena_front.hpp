@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <cstddef>
-#include <memory>
 #include <vector>
 
 #include <holdfast/arena/lane_table.hpp>
@@ -115,7 +114,6 @@ class arena_front : public virtual resource_core {
   lane_table lane_table_;
 };
 
-HOLDFAST_MAKER std::shared_ptr<arena_front> make_arena(memory_kind kind,
-                                                       const arena_options& options);
+HOLDFAST_MAKER arena_front* make_arena(memory_kind kind, const arena_options& options);
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -113,7 +113,7 @@ class arena_state final : public resource_state, public arena_front {
 
   ~arena_state() override { tear_down(); }
 
-  bool close() noexcept {
+  bool close() noexcept override {
     pausing_.drop_host_copy();  // nobody can resume it now, and an orphan may not wait
     return resource_state::close();
   }
@@ -352,9 +352,14 @@ class arena_state final : public resource_state, public arena_front {
            backing_->maps_pages();
   }
 
+  // A pause or a resume keeps the backing locked while it copies.
+  bool give_up(std::size_t bytes, device_wait how) override {
+    return (!is_paused_ || how == device_wait::allowed) && resource_state::give_up(bytes, how);
+  }
+
   bool watch() override {
     is_watched_ = false;
-    if (!is_worth_watching()) return false;
+    if (is_paused_ || !is_worth_watching()) return false;
     is_watched_ = true;
     if (!device_.primary().alive()) return false;
     graphs_.collect();

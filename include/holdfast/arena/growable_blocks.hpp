@@ -75,7 +75,7 @@ class growable_blocks {
     if (bytes > own.mapped) {
       const auto active = device_.activate();
       const std::lock_guard pages(memory_->mutex);
-      const std::size_t added = memory_->map_private(begin + own.mapped, bytes - own.mapped);
+      const std::size_t added = memory_->map_private({begin, own.mapped}, bytes - own.mapped);
       if (added == 0) return nowhere;
       usage_.allocated(added);
       own.kept = own.mapped += added;

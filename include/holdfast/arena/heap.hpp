@@ -25,7 +25,8 @@ struct heap {
     const std::vector<placement::range> homes = regions.views.homes_of(freed);
     target.reserve(homes.size());
     regions.views.end_block(freed.begin);
-    for (const placement::range home : homes) target.give(home, placement::zone::large, regions);
+    for (const placement::range home : homes)
+      target.give(home, regions.zone_at(home.begin), regions);
   }
 
   placement::address take(const placement::request& wanted) {

@@ -51,6 +51,7 @@ struct alignas(64) lane {
   std::size_t traffic = 0;    // times that it has asked for an allowance
   std::size_t refusals = 0;   // see Note [Persistence]
   std::size_t refills = 0;
+  std::size_t refills_at_overflow = 0;
   std::size_t passed_over = 0;           // see Note [Busy lanes]
   std::atomic<bool> has_pending{false};  // read without the lock, to pass over idle lanes
 };

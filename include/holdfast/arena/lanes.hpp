@@ -94,6 +94,8 @@ class lanes {
     // Bins that fill the whole allowance with other sizes would send every free this way.
     const bool crowded = !allowed && block.size <= placement::largest_small_block &&
                          own.cache.bytes() > 2 * own.cache.unmerged_bytes();
+    own.cache.has_ended_phase =
+        reuses_frees_ && std::exchange(own.refills_at_overflow, own.refills) == own.refills;
     flush(own, stream, crowded ? with_bins : unmerged_only, {&block, 1});
     allowance_.lower(own.cache.allowance, own.cache.bytes());
   }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cstddef>
 
 #include <holdfast/arena/host_batches.hpp>
@@ -31,7 +32,8 @@ class miss_path {
   [[gnu::noinline]] address refill(lane& own, stream_ref stream,
                                    const placement::request& wanted) try {
     // Many unmerged blocks would spread the arena.
-    if (own.cache.unmerged_bytes() > most_unmerged() && !batches_.is_filling(own, wanted.size)) {
+    if (std::exchange(own.cache.has_ended_phase, false) ||
+        (own.cache.unmerged_bytes() > most_unmerged() && !batches_.is_filling(own, wanted.size))) {
       lanes_.flush(own, stream);
     }
     if (own.unreported.exceeds(most_unmerged())) parts_.used.report(own.unreported);
@@ -113,7 +115,7 @@ class miss_path {
 
   /// What a stream may leave unmerged, or unreported.
   std::size_t most_unmerged() const noexcept {
-    return std::max<std::size_t>(1 << 20, parts_.memory.reserved() / 128);
+    return std::max<std::size_t>(1 << 20, std::bit_floor(parts_.memory.reserved() / 96));
   }
 
   /// Takes back the stream's own pinned or managed blocks: first those that are fenced already.
@@ -171,14 +173,15 @@ class miss_path {
   }
 
   /// Note [Moving pages]
-  /// While much is idle in holes that are too short for the request, their pages go back before the
-  /// arena grows into new addresses. A loop that needs the holes again gets new pages there, and
-  /// then needs no new addresses, so it does not move pages at every step.
+  /// While much is idle in holes that do not serve the request, their pages go back before the
+  /// arena grows. A loop that needs the holes again gets new pages there, and then needs no new
+  /// addresses. From then on moves draw on an allowance, so the loop does not move pages at
+  /// every step.
   void move_idle_pages(maybe_stream stream, const placement::request& wanted) {
     // Holes in a smaller zone that span a page would serve its requests as they are.
     if (wanted.zone == placement::zone::large) has_large_zone_ = true;
     if (!has_large_zone_ || !has_much_idle()) return;
-    if (!supply_.would_break_ground(stream, wanted)) return;
+    if (!supply_.should_move_pages(stream, wanted)) return;
     collect(many_batches, lane::no_stream, wanted.size);
     if (wanted.zone != placement::zone::large && parts_.shared.fits(wanted)) return;
     supply_.shrink(wanted.size, supply_.initial_size(), device_wait::forbidden);

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <vector>
 
-#include <holdfast/arena/usage.hpp>
+#include <holdfast/arena/remap_allowance.hpp>
 #include <holdfast/pages/mapped_backing.hpp>
 #include <holdfast/placement/free_space.hpp>
 
@@ -26,9 +26,7 @@ class stitcher {
            (why == urgency::shortage || wanted.size > least_worth_stitching);
   }
 
-  static std::vector<range> holes_of(const space& free) {
-    return free.runs(placement::zone::large, least_hole);
-  }
+  static std::vector<range> holes_of(const space& free) { return free.runs(least_hole); }
 
   /// A block in a view that there is already, or `nowhere`. The space is locked.
   address take(const space& free, const std::vector<range>& holes,
@@ -95,21 +93,15 @@ class stitcher {
     return made;
   }
 
-  /// Whether to make a view rather than grow by `plain` bytes. A loop whose holes keep shifting
-  /// would need new views for ever, so while the peak use stands still, they draw on an allowance.
-  /// It is as many times the arena's size as the square of the waste to be avoided, in sixteenths.
+  /// Whether to make a view rather than grow by `plain` bytes. Views may cover as many times the
+  /// arena's size as the square of the waste that growth would cause, in sixteenths, up to four.
   bool pays(std::size_t size, std::size_t missing, std::size_t plain) noexcept {
     if (plain < missing + least_worth_stitching / 2) return false;
-    const std::size_t needed = std::max(usage_.peak(), usage_.used() + size);
-    if (needed > needed_ + needed_ / 64) {
-      needed_ = needed;
-      spent_ = 0;
-    }
+    const auto needed = static_cast<double>(std::max(usage_.peak(), usage_.used() + size));
     const auto grown = static_cast<double>(memory_->reserved() + plain);
-    const double sixteenths = 16 * (grown / static_cast<double>(needed) - 1);
-    if (static_cast<double>(spent_) > sixteenths * sixteenths * grown) return false;
-    spent_ += size;
-    return true;
+    const double sixteenths = 16 * (grown / needed - 1);
+    const double most = std::min(sixteenths * sixteenths, 4.0) * grown;
+    return allowance_.spend(usage_, size, static_cast<std::size_t>(most));
   }
 
  private:
@@ -117,7 +109,7 @@ class stitcher {
   // These bound the time of a search, and what the driver has to keep.
   static constexpr std::size_t most_stretches = 4 << 10;
   static constexpr std::size_t most_pages = 32 << 10;
-  static constexpr std::size_t least_hole = 256 << 10;
+  static constexpr std::size_t least_hole = 1 << 20;
 
   struct partial_page {
     range page{};
@@ -132,8 +124,7 @@ class stitcher {
   mapped_backing* const memory_;
   region_map& regions_;
   const usage& usage_;
-  std::size_t needed_ = 0;
-  std::size_t spent_ = 0;
+  remap_allowance allowance_;
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

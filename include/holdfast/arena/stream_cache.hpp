@@ -23,6 +23,11 @@ class stream_cache {
 
   std::size_t allowance;  // for `bytes`; see `cache_allowance`
 
+  /// A burst of large frees ends a phase. The next large request then misses, and its lane merges
+  /// them all. A loop thus lays its blocks out in the same way at each step, and its views serve
+  /// again.
+  bool has_ended_phase = false;
+
   std::size_t bytes() const noexcept { return bytes_; }
   std::size_t unmerged_bytes() const noexcept { return unmerged_bytes_; }
 
@@ -126,7 +131,7 @@ class stream_cache {
   address take_unmerged(std::size_t size, std::size_t alignment) noexcept {
     std::uint8_t& latest = latest_of(size);
     const std::uint8_t at = latest;
-    if (unmerged_[at].size != size || at >= unmerged_count_ || !reuses_frees_)
+    if (unmerged_[at].size != size || at >= unmerged_count_ || !reuses_frees_ || has_ended_phase)
       return placement::nowhere;
     const address block = unmerged_[at].begin;
     if (!is_aligned(block, alignment)) return placement::nowhere;

@@ -25,6 +25,7 @@ class supply {
         heap_(shared),
         lanes_(streams),
         backing_(memory),
+        usage_(used),
         initial_size_(initial_size),
         stitcher_(memory.as_mapped(), shared.regions, used) {}
 
@@ -51,10 +52,11 @@ class supply {
     return grow(wanted, nullptr, stream_space{*this, lane::id_of(stream)});
   }
 
-  bool would_break_ground(maybe_stream stream, const placement::request& wanted) {
+  bool should_move_pages(maybe_stream stream, const placement::request& wanted) {
     const stream_space in_own_space{*this, lane::id_of(stream)};
     const std::lock_guard lock(backing_.mutex);
-    return backing_.would_break_ground(wanted, widener_for(in_own_space), nullptr);
+    return backing_.would_break_ground(wanted, widener_for(in_own_space), nullptr) ||
+           (backing_.maps_pages() && moves_.spend(usage_, wanted.size, usage_.peak()));
   }
 
   /// A quick look at what is free in the lane, which is locked, and in the heap.
@@ -311,7 +313,9 @@ class supply {
   heap& heap_;
   lanes& lanes_;
   backing& backing_;
+  const usage& usage_;
   const std::size_t initial_size_;
+  remap_allowance moves_;
   stitcher stitcher_;
 };
 

@@ -62,11 +62,13 @@ class mapped_backing final : public page_table {
     return made ? regions_.back().span.begin : nowhere;
   }
 
-  /// Maps at least `bytes` from `begin` on, and returns how many. 0 if memory is short.
-  std::size_t map_private(address begin, std::size_t bytes) {
+  /// Maps at least `bytes` after the pages that are there, and returns how many. 0 if memory is
+  /// short. A shrink keeps whole pages, so they grow only with the block.
+  std::size_t map_private(range mapped, std::size_t bytes) {
     const std::size_t size = placement::round_up(bytes, granule_);
-    return could_map(size) && map_pages({begin, size}, largest_page(placement::zone::large)) ? size
-                                                                                             : 0;
+    const std::size_t page =
+        std::max(largest_page(placement::zone::large), std::bit_floor(mapped.size / 8));
+    return could_map(size) && map_pages({mapped.end(), size}, page, false) ? size : 0;
   }
 
   /// They have no page left.
@@ -101,6 +103,7 @@ class mapped_backing final : public page_table {
     range gap{};
     std::size_t needed = nowhere;
     region* within = nullptr;
+    bool ends_with_a_page = false;
 
     bool breaks_ground() const noexcept {
       return within == nullptr || gap.begin + needed > within->ever_mapped;
@@ -146,7 +149,7 @@ class mapped_backing final : public page_table {
         if (begin == nowhere) return;
         const address end = std::clamp(begin + wanted.size, gap.begin + 1, gap.end());
         const std::size_t needed = placement::round_up(end - gap.begin, granule_);
-        if (needed < best.needed) best = {gap, needed, &around};
+        if (needed < best.needed) best = {gap, needed, &around, end == gap.begin + needed};
       });
     }
     return best;
@@ -203,7 +206,7 @@ class mapped_backing final : public page_table {
                                        : granule_;
     const std::size_t ahead = std::min({reserved() / 256, most_ahead, chosen.gap.size, room()});
     range target{chosen.gap.begin, std::max(chosen.needed, placement::round_down(ahead, granule_))};
-    while (!map_pages(target, page)) {
+    while (!map_pages(target, page, !chosen.ends_with_a_page)) {
       if (std::exchange(target.size, chosen.needed) == chosen.needed) return {};
     }
     std::vector<range>& gaps = chosen.within->gaps;

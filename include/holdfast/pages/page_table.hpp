@@ -132,9 +132,10 @@ class page_table : public backing {
 
   bool could_map(std::size_t bytes) const { return bytes <= room() && !pages_.are_hopeless(bytes); }
 
-  bool map_pages(range target, std::size_t page_size) {
-    // The next block will share the last page, and must not keep more than it needs of this one's.
-    const address last = target.size > page_size ? target.end() - granule_ : target.end();
+  /// If the next block will share the last page, that page is small, so that it keeps little alive.
+  bool map_pages(range target, std::size_t page_size, bool shares_last_page) {
+    const address last =
+        shares_last_page && target.size > page_size ? target.end() - granule_ : target.end();
     std::map<address, std::size_t> pages;
     for (address at = target.begin; at < last; at += page_size)
       pages.emplace(at, std::min(page_size, last - at));

@@ -142,7 +142,7 @@ class free_ranges {
   /// It may stop at ranges below `least` bytes.
   std::vector<range> list(std::size_t least = 0) const {
     std::vector<range> found;
-    found.reserve(count());
+    if (least == 0) found.reserve(count());
     for (const zone where : zones) {
       visit(where, [&](range each) {
         found.push_back(each);

@@ -94,14 +94,12 @@ class free_space {
     }
   }
 
-  /// The zone's runs of free ranges, in address order. Ranges below `least` bytes are left out.
-  std::vector<range> runs(zone where, std::size_t least) const {
+  /// The runs of free ranges, in address order. Most ranges below `least` bytes are left out.
+  std::vector<range> runs(std::size_t least) const {
     std::vector<range> all;
     for (const free_ranges* set : sets()) {
-      set->visit(where, [&](range each) {
-        all.push_back(each);
-        return each.size >= least;
-      });
+      const std::vector<range> own = set->list(least);
+      all.insert(all.end(), own.begin(), own.end());
     }
     std::sort(all.begin(), all.end(), [](range a, range b) { return a.begin < b.begin; });
     std::size_t count = 0;

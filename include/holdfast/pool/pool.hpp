@@ -1,7 +1,6 @@
 // Resources over the driver's CUmemoryPool.
 #pragma once
 
-#include <memory>
 #include <type_traits>
 
 #include <holdfast/core/stream.hpp>

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
 
 #include <holdfast/pool/native_pool.hpp>
 #include <holdfast/resource/resource_core.hpp>
@@ -20,7 +19,7 @@ class pool_front : public virtual resource_core {
   ~pool_front() = default;
 };
 
-HOLDFAST_MAKER std::shared_ptr<pool_front> make_pool(memory_kind kind, const pool_options& options,
-                                                     pool_origin origin, CUmemoryPool given);
+HOLDFAST_MAKER pool_front* make_pool(memory_kind kind, const pool_options& options,
+                                     pool_origin origin, CUmemoryPool given);
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -50,15 +50,22 @@ class allocation_loop : public memory_source, public orphan, public neighbour {
     events_->trim();
   }
 
-  /// The last handle is gone. True if it must live on as an orphan, mostly because graphs hold its
-  /// memory.
-  bool close() noexcept {
-    const scope_guard leave(
-        [&] { neighbours::all().remove(*this); });  // others may wait for its memory
-    graphs_.ended.request_at_each_end(orphans::all().cleaner);
-    is_closed_ = true;
-    room_maker_.dismiss();  // what the callback holds must not be destroyed in the background
-    return graphs_.ended.expects_any() || !can_end_now();
+  /// Makes a resource for its first handle. It owns itself until `end_handles`.
+  template <class State, class... Arguments>
+  static State* make(const Arguments&... arguments) {
+    const auto made = std::make_shared<State>(arguments...);
+    orphans::list self{made};
+    neighbours::all().add(*made);
+    made->self_.swap(self);
+    return made.get();
+  }
+
+  void end_handles() noexcept final {
+    if (driver::forked()) return;  // its locks may be held for good
+    orphans::list self = std::move(self_);
+    if (close()) orphans::all().adopt(self);
+    self.clear();
+    orphans::all().wind_down(device_wait::allowed);
   }
 
   bool wind_down(device_wait how) override {
@@ -117,6 +124,16 @@ class allocation_loop : public memory_source, public orphan, public neighbour {
     }
     orphans::all();
     neighbours::all();
+  }
+
+  /// True if it must live on as an orphan, mostly because graphs hold its memory.
+  virtual bool close() noexcept {
+    // Others may be waiting for its memory.
+    const scope_guard leave([&] { neighbours::all().remove(*this); });
+    graphs_.ended.request_at_each_end(orphans::all().cleaner);
+    is_closed_ = true;
+    room_maker_.dismiss();  // what the callback holds must not be destroyed in the background
+    return graphs_.ended.expects_any() || !can_end_now();
   }
 
   /// The allocation loop. `attempt(effort)` gives a block or `nowhere`; this tries the remedies in
@@ -293,6 +310,7 @@ class allocation_loop : public memory_source, public orphan, public neighbour {
     return false;
   }
 
+  orphans::list self_;  // ready to join the orphans without allocating
   const supplier supplier_;
   room_maker room_maker_;
   std::atomic<bool> is_closed_{false};

@@ -5,6 +5,7 @@
 
 #include <holdfast/core/resource.hpp>
 #include <holdfast/driver/device.hpp>
+#include <holdfast/resource/handle_count.hpp>
 
 /// Note [Compiled]
 /// A handle reaches everything but an arena's hot path through virtual functions, so only the two
@@ -24,6 +25,11 @@ namespace detail {
 
 class resource_core {
  public:
+  handle_count handles;
+
+  /// The last handle is gone. This object may be too, once the call returns.
+  virtual void end_handles() noexcept = 0;
+
   virtual const driver::device& device() const noexcept = 0;
   virtual std::size_t limit() const noexcept = 0;
   virtual void* allocate_sync(std::size_t bytes, std::size_t alignment) = 0;

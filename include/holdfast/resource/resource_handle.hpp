@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <initializer_list>
-#include <memory>
 #include <span>
 #include <stdexcept>
 #include <utility>
@@ -19,9 +18,22 @@ class resource_handle {
  public:
   static constexpr memory_kind kind = Kind;
 
-  resource_handle(const resource_handle&) = default;
-  resource_handle& operator=(const resource_handle&) = default;
-  bool operator==(const resource_handle&) const = default;
+  resource_handle(const resource_handle& other) noexcept : state_(other.state_) {
+    state_->handles.add_copy();
+  }
+  resource_handle(resource_handle&& other) noexcept : resource_handle(std::as_const(other)) {
+    std::swap(is_first_, other.is_first_);
+  }
+  resource_handle& operator=(const resource_handle& other) noexcept {
+    return *this = resource_handle(other);
+  }
+  resource_handle& operator=(resource_handle&& other) noexcept {
+    resource_handle taken(std::move(other));
+    std::swap(state_, taken.state_);
+    std::swap(is_first_, taken.is_first_);
+    return *this;
+  }
+  bool operator==(const resource_handle& other) const noexcept { return state_ == other.state_; }
 
   /// Device memory is for work on `stream` from here on. The CPU may use other kinds at once.
   [[nodiscard]] void* allocate(stream_ref stream, std::size_t bytes,
@@ -128,8 +140,11 @@ class resource_handle {
   }
 
  protected:
-  explicit resource_handle(std::shared_ptr<State> made) noexcept : state_(std::move(made)) {}
-  ~resource_handle() = default;
+  explicit resource_handle(State* made) noexcept : state_(made), is_first_(true) {}
+  ~resource_handle() {
+    if (is_first_ ? state_->handles.remove_first() : state_->handles.remove_copy())
+      state_->end_handles();
+  }
 
   State& state() const noexcept { return *state_; }
 
@@ -155,7 +170,8 @@ class resource_handle {
     }
   }
 
-  std::shared_ptr<State> state_;
+  State* state_;
+  bool is_first_ = false;
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -67,7 +67,7 @@ struct alignas(64) bound_lane {
   void merge_cache(const region_map& regions, bool bins_too) {
     const auto give = [&](std::span<const range> blocks) { ranges.give(blocks, regions); };
     cache.empty_unmerged(give);
-    cache.allowance = unlimited;
+    cache.has_ended_phase = false;
     if (bins_too) cache.empty_bins(give);
   }
 
@@ -78,15 +78,9 @@ struct alignas(64) bound_lane {
     }
   }
 
-  /// A burst of large frees ends a phase. Until the next miss they all merge, so that the next
-  /// phase lays its blocks out as the last one did, and does not begin from whichever were freed
-  /// last.
   [[gnu::noinline]] void overflow(range block, const region_map& regions) {
-    if (block.size > placement::largest_small_block && cache.allowance != 0) {
-      merge_cache(regions, false);
-      cache.allowance = 0;
-    }
     ranges.give(block, placement::zone_of(block.size), regions);
+    if (block.size > placement::largest_small_block) cache.has_ended_phase = true;
   }
 
   /// Likewise, for a block that may be stitched.
