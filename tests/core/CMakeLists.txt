@@ -3,7 +3,7 @@ set(sources
   driver_test.cpp graph_memory_test.cpp graph_test.cpp limit_test.cpp managed_test.cpp
   misuse_test.cpp placement_test.cpp pool_test.cpp pressure_test.cpp scaling_test.cpp
   callback_test.cpp capture_footprint_test.cpp graph_owner_test.cpp kernel_node_test.cpp
-  growth_test.cpp pause_test.cpp stitch_test.cpp sharing_test.cpp scratch_test.cpp two_devices_test.cpp per_thread_stream.cpp)
+  growth_test.cpp ageing_test.cpp pause_test.cpp stitch_test.cpp sharing_test.cpp scratch_test.cpp two_devices_test.cpp per_thread_stream.cpp)
 set_source_files_properties(per_thread_stream.cpp PROPERTIES
   COMPILE_DEFINITIONS CUDA_API_PER_THREAD_DEFAULT_STREAM)
 

@@ -14,6 +14,15 @@ static_assert(!std::is_constructible_v<stream_ref, std::nullptr_t>);
 
 using Driver = fixture;
 
+using Stream = fixture;
+
+TEST_F(Stream, TakesAPriority) {
+  SKIP_WITHOUT_GPU();
+  int value = 0;
+  CU(HARDWARE_ONLY(cuStreamGetPriority)(stream(priority{-1}).get(), &value));
+  EXPECT_EQ(value, -1);
+}
+
 TEST_F(Driver, ANullStreamMeansWhatItMeansInTheCallersFile) {
 #ifndef CUDA_API_PER_THREAD_DEFAULT_STREAM
   EXPECT_EQ(stream_ref(CUstream{}).get(), CU_STREAM_LEGACY);

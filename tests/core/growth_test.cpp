@@ -25,6 +25,36 @@ TEST_F(Growth, PacingGivesUpWhenNothingFinishes) {
   EXPECT_EQ(arena.stats().reserved_bytes, 48 * (128 * mib));
 }
 
+TEST_F(Growth, BoundBlocksThatASlowStreamUsesArePaced) {
+  const device_arena arena;
+  for (int i = 0; i < 24; ++i) {
+    void* const block = arena.allocate_bound(s, 128 * mib);
+    CU(cuLaunchHostFunc(other.get(), [](void*) { usleep(10'000); }, nullptr));
+    arena.record_use(other, block, 128 * mib);
+    arena.deallocate_bound(block);
+  }
+  EXPECT_LE(arena.stats().peak_reserved_bytes, gib);
+}
+
+TEST_F(Growth, FabricHandlesWorkOrAreRefusedByName) {
+  EXPECT_THROW(pinned_arena({.fabric_handles = true}), std::invalid_argument);
+  EXPECT_THROW(device_arena({.backing = arena_backing::classic, .fabric_handles = true}),
+               std::invalid_argument);
+  try {
+    const device_arena arena({.fabric_handles = true});
+    CUmemGenericAllocationHandle page{};
+    CU(cuMemRetainAllocationHandle(&page, arena.allocate(s, mib)));
+    CUmemFabricHandle exported{};
+    EXPECT_EQ(cuMemExportToShareableHandle(&exported, page, CU_MEM_HANDLE_TYPE_FABRIC, 0),
+              CUDA_SUCCESS);
+    CU(cuMemRelease(page));
+  } catch (const error& failure) {
+    EXPECT_NE(std::string(failure.what()).find("fabric handles"), std::string::npos)
+        << failure.what();
+    RecordProperty("refusal", failure.what());
+  }
+}
+
 TEST_F(Growth, ALoopStopsMovingPages) {
   SKIP_ON_GPU();
   const device_arena arena;

@@ -91,7 +91,8 @@ class allocation_loop : public memory_source, public orphan, public neighbour {
       return reserved_bytes() < before;
     };
     collect(pending_frees::all);
-    if (has_given(how) || how == device_wait::forbidden) return reserved_bytes() < before;
+    if (has_given(device_wait::forbidden)) return true;
+    if (how == device_wait::forbidden) return false;
     // The first work to finish may be enough, and the rest may never finish.
     surrender_fenced();
     const std::size_t pending = pending_.bytes();

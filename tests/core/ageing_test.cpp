@@ -1,0 +1,84 @@
+// An arena that has seen many streams come and go, or that many use at once, does as little as a
+// fresh one.
+#include <random>
+#include <vector>
+
+#include "core/helpers.hpp"
+
+namespace holdfast::test {
+namespace {
+
+struct Ageing : fixture {
+  void serve_request(stream_ref s) const {
+    for (std::size_t i = 0; i < 100; ++i) gpu.deallocate(s, gpu.allocate(s, 256U << i % 13));
+  }
+
+  /// The events that a thousand pairs record, after as many to warm up.
+  std::uint64_t events_of_pairs(stream_ref s, std::size_t bytes) const {
+    std::uint64_t before = 0;
+    for (int i = 0; i < 2000; ++i) {
+      if (i == 1000) before = sim::calls("cuEventRecord");
+      gpu.deallocate(s, gpu.allocate(s, bytes));
+    }
+    return sim::calls("cuEventRecord") - before;
+  }
+
+  const device_arena gpu;
+};
+
+TEST_F(Ageing, AnOwnedStreamStrandsNothing) {
+  stream reassigned;
+  for (int request = 0; request < 50; ++request) {
+    const stream brief;
+    serve_request(brief);
+    serve_request(reassigned);
+    reassigned = stream();
+  }
+  const std::uint64_t waits = sim::device_waits();
+  EXPECT_EQ(gpu.stats().cached_bytes, 0U);
+  gpu.trim();
+  EXPECT_EQ(gpu.stats().reserved_bytes, 0U);
+  EXPECT_EQ(sim::device_waits(), waits);
+}
+
+TEST_F(Ageing, ALastingStreamCachesAfterShortLivedOnesHaveStrandedTheirShares) {
+  for (int request = 0; request < 600; ++request) {
+    CUstream brief = nullptr;
+    CU(cuStreamCreate(&brief, CU_STREAM_NON_BLOCKING));
+    serve_request(brief);
+    CU(cuStreamSynchronize(brief));
+    CU(cuStreamDestroy(brief));
+  }
+  EXPECT_LE(gpu.stats().reserved_bytes, 224 * mib);
+  const stream lasting;
+  EXPECT_EQ(events_of_pairs(lasting, 32 * kib), 0U);
+  EXPECT_EQ(events_of_pairs(lasting, 64 * mib), 0U);
+}
+
+struct churner {
+  void step(const device_arena& gpu, std::mt19937& random) {
+    void*& block = blocks[random() % blocks.size()];
+    gpu.deallocate(s, block);
+    block = gpu.allocate(s, 128 * kib + random() % mib);
+  }
+
+  stream s;
+  std::vector<void*> blocks = std::vector<void*>(400);
+};
+
+TEST_F(Ageing, ABusyStreamsHolesGoToOthersOnceItRests) {
+  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): the run must repeat
+  churner busy;
+  for (int i = 0; i < 4000; ++i) busy.step(gpu, random);
+  for (std::size_t i = 0; i < 10; ++i)
+    gpu.deallocate(busy.s, std::exchange(busy.blocks[i], nullptr));
+  gpu.flush(busy.s);
+  busy.s.synchronize();
+  const stream other;
+  for (int i = 0; i < 200; ++i) static_cast<void>(gpu.allocate(other, 512 * kib));
+  EXPECT_EQ(gpu.stats().pending_bytes, 0U);
+  gpu.validate();
+}
+
+}  // namespace
+}  // namespace holdfast::test
