@@ -1,6 +1,5 @@
 // An arena that has seen many streams come and go, or that many use at once, does as little as a
 // fresh one.
-#include <random>
 #include <vector>
 
 #include "core/helpers.hpp"
@@ -55,27 +54,17 @@ TEST_F(Ageing, ALastingStreamCachesAfterShortLivedOnesHaveStrandedTheirShares) {
   EXPECT_EQ(events_of_pairs(lasting, 64 * mib), 0U);
 }
 
-struct churner {
-  void step(const device_arena& gpu, std::mt19937& random) {
-    void*& block = blocks[random() % blocks.size()];
-    gpu.deallocate(s, block);
-    block = gpu.allocate(s, 128 * kib + random() % mib);
-  }
-
-  stream s;
-  std::vector<void*> blocks = std::vector<void*>(400);
-};
-
 TEST_F(Ageing, ABusyStreamsHolesGoToOthersOnceItRests) {
-  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): the run must repeat
-  churner busy;
-  for (int i = 0; i < 4000; ++i) busy.step(gpu, random);
-  for (std::size_t i = 0; i < 10; ++i)
-    gpu.deallocate(busy.s, std::exchange(busy.blocks[i], nullptr));
-  gpu.flush(busy.s);
-  busy.s.synchronize();
+  const stream busy;
+  std::vector<void*> blocks(400);
+  for (void*& each : blocks) each = gpu.allocate(busy, 512 * kib);
+  for (std::size_t i = 0; i < 20; ++i) gpu.deallocate(busy, blocks[2 * i]);
+  gpu.flush(busy);
+  busy.synchronize();
   const stream other;
-  for (int i = 0; i < 200; ++i) static_cast<void>(gpu.allocate(other, 512 * kib));
+  for (int i = 0; i < 8; ++i) static_cast<void>(gpu.allocate(other, 512 * kib));
+  EXPECT_EQ(gpu.stats().pending_bytes, 10 * mib);
+  for (int i = 0; i < 300; ++i) static_cast<void>(gpu.allocate(other, 512 * kib));
   EXPECT_EQ(gpu.stats().pending_bytes, 0U);
   gpu.validate();
 }

@@ -4,6 +4,8 @@
 
 #include <filesystem>
 #include <fstream>
+#include <future>
+#include <thread>
 
 #include <holdfast/platform/host_memory.hpp>
 
@@ -34,6 +36,23 @@ TEST_F(Growth, BoundBlocksThatASlowStreamUsesArePaced) {
     arena.deallocate_bound(block);
   }
   EXPECT_LE(arena.stats().peak_reserved_bytes, gib);
+}
+
+TEST_F(Growth, AGrowableBlocksMappingHoldsUpNoOtherCall) {
+  SKIP_ON_GPU();
+  const device_arena arena;
+  void* const plain = arena.allocate(s, kib);
+  void* const growing = arena.allocate_growable(other, gib);
+  sim::block_named("cuMemCreate");
+  std::thread grower([&] { arena.resize_growable(other, growing, mib); });
+  EXPECT_TRUE(eventually([] { return sim::blocked_calls() == 1; }));
+  auto calls = std::async(std::launch::async, [&] {
+    arena.record_use(s, plain, kib);
+    return arena.stats();
+  });
+  EXPECT_EQ(calls.wait_for(std::chrono::seconds(5)), std::future_status::ready);
+  sim::unblock();
+  grower.join();
 }
 
 TEST_F(Growth, FabricHandlesWorkOrAreRefusedByName) {

@@ -66,6 +66,15 @@ TEST_F(Pause, ATrimDropsARetainedHostCopyButNotOneInUse) {
   EXPECT_EQ(sim::live().registrations, 0U);
 }
 
+TEST_F(Pause, ATrimDropsTheHostCopyOnceEveryBlockIsFreed) {
+  const std::vector<filled> all = populate(gpu);
+  gpu.pause();
+  for (const filled& each : all) gpu.deallocate(s, each.block);
+  gpu.trim();
+  EXPECT_EQ(sim::live().registrations, 0U);
+  gpu.resume();
+}
+
 TEST_F(Pause, DiscardingAfterARetainedCopyRestoresNoStaleBytes) {
   populate(gpu);
   gpu.pause();

@@ -151,6 +151,21 @@ TEST_P(Stitching, ALimitIsMetWithNoWait) {
   EXPECT_EQ(sim::device_waits(), waits);
 }
 
+TEST_P(Stitching, APageWithHolesAtBothEndsIsInAViewOnce) {
+  gpu.set_limit(64 * mib);
+  void* const before = allocate(20 * mib + 384 * kib);
+  void* const survivor = allocate(1280 * kib);
+  void* const after = allocate(20 * mib + 384 * kib);
+  allocate(22 * mib);
+  free(before);
+  free(after);
+  free(allocate(40 * mib + 256 * kib));
+  EXPECT_THROW(allocate(40 * mib + 512 * kib), out_of_memory);
+  free(survivor);
+  EXPECT_THROW(allocate(43 * mib), out_of_memory);
+  gpu.validate();
+}
+
 TEST_P(Stitching, ASecondFreeIsReported) {
   make_holes();
   void* const block = allocate(stitched);

@@ -114,6 +114,25 @@ TYPED_TEST(ArenaCalls, AHigherLimitDoesNotWaitForAnotherThreadsTrim) {
   EXPECT_TRUE(here.goes_on(here.bystander, [&] { here.resource.set_limit(gib); }));
 }
 
+class LastStep : public stall_fixture {};
+
+// A stream that is ordered behind a pending free can use its bytes, but cannot give up their page.
+TEST_F(LastStep, WaitsForAPageThatMustGoAlthoughItsStreamHasTakenIt) {
+  const stream own;
+  const stream stalled;
+  const budget shared(16 * mib);
+  const device_arena arena({.budget = shared});
+  const device_arena lender({.budget = shared});
+  lender.deallocate_sync(lender.allocate_sync(4 * mib));
+  void* const small = arena.allocate(stalled, kib);
+  void* const large = arena.allocate(stalled, 8 * mib);
+  gate held_back(stalled);
+  arena.deallocate(stalled, small);
+  arena.deallocate(stalled, large);
+  held_back.open_after_ms(50);
+  EXPECT_NO_THROW(buffer<char>(own, arena, 16 * mib));
+}
+
 class ClassicArena : public stall_fixture {};
 
 TEST_F(ClassicArena, GrowthThatTheDriverBlocksHoldsUpNoWarmAllocation) {

@@ -31,12 +31,13 @@ inline std::size_t arena_state::resize_growable(stream_ref stream, void* block, 
   device_.require_alive();
   const auto active = driver::scope::current_or(device_.primary().get());
   const address begin = address_of(block);
+  pending_.note_context(context_of(stream));
+  graphs_.collect();
   const growable_blocks::change change = growable_.plan(begin, bytes);
   const driver::capture capture = driver::capture_of(stream.get());
   keep_for_capture(capture, begin);
   if (capture.state == eager) pending_.fence_earlier_work(stream);
-  if (capture.state == eager && !change.regained.needs_device_wait())
-    change.regained.precede(stream);
+  if (capture.state == eager) change.regained.precede(stream);
   if (change.gives_up) {
     growable_.outlast(begin, work_on(stream, capture));
     const std::size_t usable = growable_.resize(begin, bytes);
@@ -45,10 +46,15 @@ inline std::size_t arena_state::resize_growable(stream_ref stream, void* block, 
     return usable;
   }
   refuse_if_paused();
-  if (change.missing != 0) misses_.make_way(change.missing);
-  return obtain(stream, change.missing, false, [&](effort how) {
+  if (change.missing == 0) {
+    const std::size_t usable = growable_.resize(begin, bytes);
+    if (usable != nowhere) return usable;
+  }
+  const std::size_t missing = growable_.plan(begin, bytes).missing;
+  misses_.make_way(missing);
+  return obtain(stream, missing, false, [&](effort how) {
     if (how != effort::usual) flush(stream);
-    return with_room(change.missing, how, [&] { return growable_.resize(begin, bytes); });
+    return with_room(missing, how, [&] { return growable_.resize(begin, bytes); });
   });
 }
 
@@ -71,17 +77,21 @@ inline void arena_state::keep_for_capture(const driver::capture& capture, addres
 
 inline void arena_state::outlast_stream(stream_ref stream, address growable) {
   const driver::capture capture = driver::capture_of(stream.get());
+  graphs_.collect();
+  if (capture.state == eager) pending_.fence_earlier_work(stream);
   keep_for_capture(capture, growable);
   growable_.outlast(growable, work_on(stream, capture));
 }
 
 inline void arena_state::hold(graph_lifetime& graph, range block) {
-  block.size == 0 ? growable_.outlast(block.begin, graph) : resource_state::hold(graph, block);
+  if (block.size != 0) return resource_state::hold(graph, block);
+  graphs_.collect();
+  growable_.outlast(block.begin, graph);
 }
 
 inline void arena_state::collect_surplus(effort how) {
   if (how == effort::waiting) growable_.work_on_surplus().wait();
-  growable_.collect();
+  growable_.collect(how != effort::usual);
 }
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

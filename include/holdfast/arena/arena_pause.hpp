@@ -45,18 +45,14 @@ inline void arena_state::resume(host_copy copy) {
 inline void arena_state::trim(std::size_t keep) {
   resource_state::trim(keep);
   const std::unique_lock lock(pausing_.mutex, std::try_to_lock);
-  if (lock && (!pausing_.has_begun() || stats().used_bytes == 0)) pausing_.drop_host_copy();
+  if (lock && (!pausing_.has_begun() || paused_bytes() + reserved_bytes() == 0))
+    pausing_.drop_host_copy();
 }
 
 // Streams of other contexts, and kernels on other devices, may use live blocks too.
 inline void arena_state::wait_for_every_user() {
-  prior_work all = prior_work::all_of(device_.primary());
-  const auto add = [&](const auto& any_lane) {
-    if (any_lane.context) all.add(prior_work::all_of(any_lane.context));
-  };
-  lanes_.for_each(add);
-  bound_.for_each_lane(add);
-  all.wait();
+  pending_.note_context(device_.primary());
+  pending_.work_of_every_context().wait();
   for (int peer = device_count(); peer-- > 0;) {
     if (peer != device_.ordinal() && accessible_from(peer))
       driver::device(peer).primary().wait_for_all_work();

@@ -81,6 +81,7 @@ class arena_state final : public resource_state, public arena_front {
     if (pointer == nullptr) return;
     const auto active = driver::scope::current_or(device_.primary().get());
     const address begin = address_of(pointer);
+    pending_.note_context(context_of(stream));
     if (growable_.contains(begin)) return outlast_stream(stream, begin);
     if (misuse_.require(begin, bytes).is(block_record::bound))
       return bound_.record_use(stream, begin);
@@ -210,6 +211,7 @@ class arena_state final : public resource_state, public arena_front {
 
   void validate() override {
     driver::refuse_if_forked();
+    const std::lock_guard without_the_watcher(trimming_);
     statistics figures = stats();
     figures.reserved_bytes += paused_bytes();
     survey all = survey_unused();
@@ -361,6 +363,8 @@ class arena_state final : public resource_state, public arena_front {
     is_watched_ = false;
     if (is_paused_ || !is_worth_watching()) return false;
     is_watched_ = true;
+    const std::unique_lock alone(trimming_, std::try_to_lock);
+    if (!alone) return true;
     if (!device_.primary().alive()) return false;
     graphs_.collect();
     growable_.collect();
@@ -421,7 +425,7 @@ class arena_state final : public resource_state, public arena_front {
   std::size_t reserved_bytes() override { return backing_->reserved(); }
   void shrink(std::size_t keep, device_wait how) override {
     collect_surplus(how == device_wait::allowed ? effort::waiting : effort::usual);
-    supply_.shrink(unlimited, keep, how);
+    if (supply_.shrink(unlimited, keep, how) && keep == 0) supply_.renew_allowances();
   }
 
   void shed(std::size_t bytes, device_wait how) override {

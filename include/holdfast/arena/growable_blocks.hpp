@@ -34,9 +34,11 @@ class growable_blocks {
   address add(std::size_t max_bytes) {
     std::map<address, block> made{{0, {max_bytes}}};
     auto entry = made.extract(0);
-    const std::lock_guard lock(mutex_);
-    const std::lock_guard pages(memory_->mutex);
+    const std::lock_guard alone(changing_);
+    std::unique_lock pages(memory_->mutex);
     const address begin = entry.key() = memory_->reserve_private(max_bytes);
+    pages.unlock();
+    const std::lock_guard lock(mutex_);
     if (begin != nowhere) blocks_.insert(std::move(entry));
     count_ = blocks_.size();
     return begin;
@@ -70,20 +72,26 @@ class growable_blocks {
 
   /// Returns the usable bytes, or `nowhere` if memory is short.
   std::size_t resize(address begin, std::size_t bytes) {
-    const std::lock_guard lock(mutex_);
+    const auto active = device_.activate();
+    const std::lock_guard alone(changing_);
+    std::unique_lock lock(mutex_);
     block& own = live(begin);
-    if (bytes > own.mapped) {
-      const auto active = device_.activate();
+    const range mapped{begin, own.mapped};
+    lock.unlock();
+    std::size_t kept = 0;
+    if (bytes > mapped.size) {
       const std::lock_guard pages(memory_->mutex);
-      const std::size_t added = memory_->map_private({begin, own.mapped}, bytes - own.mapped);
-      if (added == 0) return nowhere;
-      usage_.allocated(added);
-      own.kept = own.mapped += added;
-    } else {
-      own.kept = bytes != 0 ? memory_->extents_around({begin, bytes}).size : 0;
+      kept = mapped.size + memory_->map_private(mapped, bytes - mapped.size);
+      if (kept < bytes) return nowhere;
+      usage_.allocated(kept - mapped.size);
+    } else if (bytes != 0) {
+      kept = memory_->extents_around({begin, bytes}).size;
     }
+    lock.lock();
+    own.kept = kept;
+    own.mapped = std::max(own.mapped, kept);
     if (own.kept != own.mapped) has_surplus_ = true;
-    return std::min(own.kept, own.max_bytes);
+    return std::min(kept, own.max_bytes);
   }
 
   void free(address begin) {
@@ -111,20 +119,26 @@ class growable_blocks {
     own.graphs.push_back(share);
   }
 
-  /// Unmaps the surplus that nothing uses any longer.
-  void collect() {
+  /// Unmaps the surplus that nothing uses any longer. Unless it `insists`, it leaves that to a
+  /// later call while another thread is changing pages.
+  void collect(bool insists = true) {
     if (!has_surplus_) return;
+    std::unique_lock alone(changing_, std::defer_lock);
+    if (insists) {
+      alone.lock();
+    } else if (!alone.try_lock()) {
+      return;
+    }
     const auto active = device_.activate();
-    const std::lock_guard lock(mutex_);
-    bool has_more = false;
+    std::unique_lock lock(mutex_);
     for (auto at = blocks_.begin(); at != blocks_.end();) {
       auto& [begin, each] = *at;
-      const bool is_left = each.has_surplus() && !try_to_unmap(begin, each);
-      has_more = has_more || is_left;
-      at = each.is_freed && !is_left ? blocks_.erase(at) : std::next(at);
+      const bool is_gone = each.has_surplus() && try_to_unmap(begin, each, lock);
+      at = is_gone ? blocks_.erase(at) : std::next(at);
       count_ = blocks_.size();
     }
-    has_surplus_ = has_more;
+    has_surplus_ = std::any_of(blocks_.begin(), blocks_.end(),
+                               [](const auto& each) { return each.second.has_surplus(); });
   }
 
   /// The work that alone keeps surplus mapped.
@@ -133,7 +147,7 @@ class growable_blocks {
     if (!has_surplus_) return all;
     const std::lock_guard lock(mutex_);
     for (auto& [begin, each] : blocks_) {
-      if (!each.has_surplus()) continue;
+      if (each.mapped == each.kept) continue;
       forget_ended(each);
       if (each.graphs.empty()) all.add(each.work);
     }
@@ -192,19 +206,27 @@ class growable_blocks {
     }
   }
 
-  bool try_to_unmap(address begin, block& own) {
+  /// Returns whether the block has gone altogether.
+  bool try_to_unmap(address begin, block& own, std::unique_lock<std::mutex>& lock) {
     forget_ended(own);
-    if (!own.graphs.empty() || !own.work.has_finished()) return false;
-    own.work = {};
+    if (own.mapped != own.kept && (!own.graphs.empty() || !own.work.has_finished())) return false;
+    const bool is_freed = own.is_freed;  // a free from here on has work of its own to wait for
+    const std::size_t kept = own.kept;
+    std::size_t mapped = own.mapped;
+    lock.unlock();
+    const scope_guard relock([&] {
+      lock.lock();
+      own.mapped = mapped;
+    });
     std::unique_lock pages(memory_->mutex);
-    while (own.mapped != own.kept) {
-      const auto [last, size] = *std::prev(memory_->extents().lower_bound(begin + own.mapped));
+    while (mapped != kept) {
+      const auto [last, size] = *std::prev(memory_->extents().lower_bound(begin + mapped));
       memory_->release({last, size}, pages);
       usage_.freed(size);
-      own.mapped -= size;
+      mapped -= size;
     }
-    if (own.is_freed) memory_->release_private(begin);
-    return true;
+    if (is_freed) memory_->release_private(begin);
+    return is_freed;
   }
 
   const driver::device& device_;
@@ -213,7 +235,8 @@ class growable_blocks {
   usage& usage_;
   std::atomic<std::size_t> count_{0};
   std::atomic<bool> has_surplus_{false};
-  std::mutex mutex_;
+  std::mutex changing_;  // held while pages come or go, and so before `mutex_`
+  std::mutex mutex_;     // guards the records, and is not held then
   std::map<address, block> blocks_;
 };
 

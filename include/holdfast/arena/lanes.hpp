@@ -48,6 +48,7 @@ class lanes {
     if (!stream) return {};
     return table_.claim(lane::id_of(stream), [&](lane& taken) {
       const driver::context context = driver::context::of(stream->get());
+      pending_.note_context(context);
       collect(taken);
       retire_pending(taken);
       retire_cache(taken);
@@ -198,7 +199,7 @@ class lanes {
     const std::ptrdiff_t live =
         std::min(other.unreported.reported, static_cast<std::ptrdiff_t>(usage_.used()));
     other.passed_over += request;
-    return other.passed_over <= 2 * largest_modest_block && free <= live / 8;
+    return other.passed_over <= 2 * largest_modest_block && free <= live / 4;
   }
 
   /// Moves the heap's modest ranges that adjoin these blocks into the lane, where they can merge.

@@ -80,6 +80,8 @@ class stitcher {
     plan made{{}, wanted.size};
     // A block may begin and end in partly used pages. Such a view seldom fits again.
     if (why == urgency::shortage && idle < wanted.size) {
+      // No page may be in a view twice, or one block could come to cover it twice.
+      if (last.page == first.page) (first.free < last.free ? first : last) = {};
       if (first.free != 0) made.homes.push_back(first.page);
       made.last_page = last.page;
       made.missing -=
@@ -103,6 +105,8 @@ class stitcher {
     const double most = std::min(sixteenths * sixteenths, 4.0) * grown;
     return allowance_.spend(usage_, size, static_cast<std::size_t>(most));
   }
+
+  void renew_allowance() noexcept { allowance_ = {}; }
 
  private:
   static constexpr std::size_t least_worth_stitching = 16 << 20;

@@ -109,6 +109,13 @@ class supply {
     return shared.take_from({next.begin, shared.free_after(next.begin)}, {next.size}) != nowhere;
   }
 
+  /// After a trim the arena has a layout to find again.
+  void renew_allowances() {
+    const std::lock_guard lock(backing_.mutex);
+    moves_ = {};
+    stitcher_.renew_allowance();
+  }
+
   /// Gives back extents that are free for everyone, from the top down, until `enough` bytes are
   /// gone. Keeps at least `keep` reserved. Returns whether any went.
   bool shrink(std::size_t enough, std::size_t keep, device_wait how) {

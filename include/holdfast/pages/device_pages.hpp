@@ -51,13 +51,16 @@ class device_pages {
       }
     }
     is_proven_ = true;
-    return map_page(page, properties_);
+    const bool made = map_page(page, properties_);
+    has_been_short_ = has_been_short_ || !made;
+    return made;
   }
 
-  /// Spares a large request the mapping and unmapping of all that is free. The free figure leaves
-  /// out what pools and an integrated GPU's system would give up, so only the driver can say no.
+  /// Spares a large request, or any once memory has been short, the mapping and unmapping of all
+  /// that is free. The free figure leaves out what pools and an integrated GPU's system would give
+  /// up, so only the driver can say no.
   bool are_hopeless(std::size_t bytes) const {
-    return bytes > (1U << 30) && bytes > device_.free_memory() &&
+    return bytes > (has_been_short_ ? 2U << 20 : 1U << 30) && bytes > device_.free_memory() &&
            try_to_create(bytes) == CUDA_ERROR_OUT_OF_MEMORY;
   }
 
@@ -72,6 +75,7 @@ class device_pages {
   const driver::device& device_;
   CUmemAllocationProp properties_{};
   bool is_proven_ = false;
+  bool has_been_short_ = false;
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -54,7 +54,8 @@ class view_map {
   void remove(range gone) {
     const std::lock_guard lock(lock_);
     auto at = after(gone.begin);
-    if (at == all_.begin() || (--at)->span.end() <= gone.begin) return;
+    if (!is_inside(at, gone.begin)) return;
+    --at;
     const stretch rest{{gone.end(), at->span.end() - gone.end()},
                        at->home + (gone.end() - at->span.begin),
                        at->birth};
@@ -67,16 +68,15 @@ class view_map {
   bool contains(address at) const noexcept {
     if (stretches() == 0) return false;
     const std::lock_guard lock(lock_);
-    const auto next = after(at);
-    return next != all_.begin() && at < std::prev(next)->span.end();
+    return is_inside(after(at), at);
   }
 
   /// Where a block's bytes are at home, in the block's order. That is the block, unless it is
   /// stitched.
   std::vector<range> homes_of(range block) const {
-    if (!contains(block.begin)) return {block};
     std::vector<range> homes;
     const std::lock_guard lock(lock_);
+    if (!is_inside(after(block.begin), block.begin)) return {block};
     for (auto at = std::prev(after(block.begin)); at != all_.end() && at->span.begin < block.end();
          ++at) {
       const range part = placement::overlap(at->span, block);
@@ -136,6 +136,10 @@ class view_map {
   std::vector<stretch>::iterator after(address at) const noexcept {
     return std::partition_point(all_.begin(), all_.end(),
                                 [&](const stretch& each) { return each.span.begin <= at; });
+  }
+
+  bool is_inside(std::vector<stretch>::iterator next, address at) const noexcept {
+    return next != all_.begin() && at < std::prev(next)->span.end();
   }
 
   mutable spin_lock lock_;

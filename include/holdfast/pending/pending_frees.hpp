@@ -67,6 +67,22 @@ class pending_frees {
     return all_bytes - std::min(all_bytes, std::max(before, bytes_.load()));
   }
 
+  /// Call with the context of each stream that the resource is given, at least the first time.
+  void note_context(const driver::context& context) {
+    const std::lock_guard lock(mutex_);
+    if (std::find(contexts_.begin(), contexts_.end(), context) != contexts_.end()) return;
+    std::erase_if(contexts_, [](const driver::context& each) { return !each.alive(); });
+    contexts_.push_back(context);
+  }
+
+  /// All work so far in those contexts.
+  prior_work work_of_every_context() const {
+    prior_work work;
+    const std::lock_guard lock(mutex_);
+    for (const driver::context& each : contexts_) work.add(prior_work::all_of(each));
+    return work;
+  }
+
   /// Call with each stream that is eager. See Note [Late fences].
   void fence_earlier_work(stream_ref stream) {
     awaited.note_stream(stream);
@@ -189,6 +205,7 @@ class pending_frees {
   mutable std::mutex mutex_;
   queue fenced_;
   queue unfenced_;
+  std::vector<driver::context> contexts_;
   std::atomic<std::uint64_t> latest_{0};
   std::atomic<std::size_t> fenced_count_{0};
   std::atomic<std::size_t> bytes_{0};

@@ -87,7 +87,7 @@ class prior_work {
     return !needs_device_wait() && all_events([](const event& each) { return each.ready(); });
   }
 
-  /// Makes the stream's later work wait. It must need no device-wide wait.
+  /// Makes the stream's later work wait for the part that events cover.
   void precede(stream_ref stream) const {
     all_events([&](const event& each) { return each.precede(stream), true; });
   }

@@ -35,18 +35,22 @@ class free_space {
   }
 
   /// The best fit around a single range, or else a fit in a run of ranges. Runs are tried around
-  /// the `effort` largest ranges of each set. With `every_run`, each is tried once, from its first
-  /// range.
+  /// the `effort` largest ranges of each set. With `every_run`, each is tried once. A run of
+  /// several ranges has one outside the last set, so that set, which is the longest, needs no walk.
   address take(const request& wanted, std::size_t effort) const {
     if (const address begin = take_from_shortest_run(wanted); begin != nowhere) return begin;
     for (const free_ranges* set : sets()) {
       range run{};
       std::size_t tries = effort;
-      set->visit(wanted.zone, [&](range each) {
-        if (effort == every_run && follows_free(each.begin)) return true;
-        run = run_around(each);
-        return fit(run, wanted.size, wanted.alignment) == nowhere && --tries > 0;
-      });
+      if (effort == every_run && set == sets().back()) {
+        run = set->any_range_for(wanted);
+      } else {
+        set->visit(wanted.zone, [&](range each) {
+          if (effort == every_run && continues_a_run(each.begin)) return true;
+          run = run_around(each);
+          return fit(run, wanted.size, wanted.alignment) == nowhere && --tries > 0;
+        });
+      }
       if (const address begin = take_from(run, wanted); begin != nowhere) return begin;
     }
     return nowhere;
@@ -145,9 +149,12 @@ class free_space {
     });
   }
 
-  bool follows_free(address at) const noexcept {
+  /// Whether the run has a range before `at` that is outside the last set.
+  bool continues_a_run(address at) const noexcept {
+    if (!joins_(at)) return false;
+    at -= sets().back()->ending_at(at);
     const auto ends_here = [&](const free_ranges* set) { return set->ending_at(at) != 0; };
-    return std::any_of(sets().begin(), sets().end(), ends_here) && joins_(at);
+    return std::any_of(sets().begin(), std::prev(sets().end()), ends_here) && joins_(at);
   }
 
   template <class Next>

@@ -30,9 +30,8 @@ namespace holdfast::inline HOLDFAST_RELEASE::detail {
 ///   lane_table, bound_lane_table
 ///   one lane or one bound_lane      not held while an event is recorded
 ///   heap
-///   region_map, chunk_table, pending_frees, late_fences, recorded_streams, ended_graphs, orphans,
-///   neighbours
-///   event_stock, background_task
+///   region_map, view_map, chunk_table, pending_frees, late_fences, recorded_streams, ended_graphs,
+///   orphans, neighbours event_stock, background_task
 /// A driver callback takes only the lifetimes' directory, `ended_graphs` and `background_task`.
 class allocation_loop : public memory_source, public orphan, public neighbour {
  public:
@@ -256,15 +255,19 @@ class allocation_loop : public memory_source, public orphan, public neighbour {
       if (wait_for_fenced([&] { return found(effort::thorough); })) return true;
       const statistics now = stats();
       if (found(effort::waiting)) return true;
-      // The first rounds take back all that was freed before the request. What others free after
-      // that is worth a further wait only if it is much beside the request.
-      const std::size_t worthwhile = round < 2 ? 1 : size;
-      const bool has_more = now.cached_bytes + now.pending_bytes >= worthwhile || is_changing();
+      // The first round takes back all that was freed before the request. What others free after
+      // that is worth a further wait only if it is more than the holes that have not served.
+      const std::size_t freed = now.cached_bytes + now.pending_bytes;
+      const std::size_t holes =
+          now.reserved_bytes - std::min(now.reserved_bytes, now.used_bytes + freed);
+      const std::size_t worthwhile = round == 0 ? 1 : std::max(holes, size / 4);
+      const bool has_more = freed >= worthwhile || is_changing();
       const bool had_orphans = round == 0 && orphans::all().wind_down(device_wait::allowed);
       if (!has_more && !had_orphans) break;
       while (is_changing()) usleep(100);
       wait_for_unfenced();
     }
+    wait_for_fenced([] { return false; });  // the stream may have adopted what it was waiting for
     return found(effort::waiting);
   }
 

@@ -353,7 +353,9 @@ class bound_blocks {
   }
 
   driver::context context_of(stream_ref stream) const {
-    return driver::context::of_or(stream.get(), parts_.primary);
+    const driver::context found = driver::context::of_or(stream.get(), parts_.primary);
+    parts_.pending.note_context(found);
+    return found;
   }
 
   address borrow(bound_lane& own, const placement::request& wanted) {
