@@ -173,7 +173,8 @@ def interface_goals(results: Results) -> Iterator[Goal]:
     for workload in family(results, "buffer"):
         for ours in ("device_arena", "arena_own_stream"):
             label = f"{workload}, {ours}"
-            yield from against(results, workload, ours, 4, speed_up=True, label=label)
+            bound = 30 if workload.endswith("16threads") else 4
+            yield from against(results, workload, ours, bound, speed_up=True, label=label)
     for workload in family(results, "erased_call"):
         values = results[workload]["any_resource"].values
         added = values["ns"] - values["baseline_ns"] if values else None

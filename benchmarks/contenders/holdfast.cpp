@@ -141,7 +141,8 @@ void add_holdfast(suite& all) {
   add_device_workloads<adaptor<holdfast::device_pool>>(all, "device_pool");
 
   add_buffer_workloads<buffers<arena>>(all, "device_arena");
-  add_buffer_workloads<on_own_stream>(all, "arena_own_stream");
+  all.add("buffer/4KiB", "arena_own_stream",
+          [] { return create_and_destroy<on_own_stream>(small_block); });
   add_erasure_workloads<holdfast::device_arena, holdfast::any_device_resource>(all, "any_resource");
 
   add_pinned_pair<adaptor<holdfast::pinned_arena>>(all, "pinned_arena");

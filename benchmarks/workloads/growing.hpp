@@ -46,18 +46,18 @@ void add_largest_buffer(suite& all, const std::string& name) {
   all.add("largest_buffer/1GiB", name, [] { return largest_buffer<Vector>(gib); });
 }
 
-/// Each step maps new memory.
+/// The mean step from nothing to 4 GiB. Each one maps new memory.
 template <class Vector>
 result growth_step(std::size_t step) {
-  std::vector<double> samples(128);
-  Vector vector(samples.size() * step);
-  std::size_t size = 0;
+  constexpr std::size_t most = 4 * gib;
+  std::vector<double> samples(3);
   for (double& sample : samples) {
+    Vector vector(most);
     const stopwatch watch;
-    vector.resize(size += step);
+    for (std::size_t size = step; size <= most; size += step) vector.resize(size);
     sample = watch.seconds();
   }
-  return summarize(samples);
+  return summarize(samples, most / step);
 }
 
 template <class Vector>

@@ -13,10 +13,10 @@ namespace bench {
 
 /// `Maker::make(stream, bytes)` returns a buffer.
 template <class Maker>
-result create_and_destroy(std::size_t bytes) {
+result create_and_destroy(std::size_t bytes, std::size_t threads = 1) {
   Maker source(room_for(bytes));
-  return summarize(time_rounds(1, [&source, bytes](turn given) {
-    CUstream stream = shared_stream(0);
+  return summarize(time_rounds(threads, [&source, bytes](turn given) {
+    CUstream stream = shared_stream(given.thread);
     for (std::size_t i = 0; i < given.steps; ++i) {
       auto made = source.make(stream, bytes);
       benchmark::DoNotOptimize(made);
@@ -44,6 +44,7 @@ result erased_call(std::size_t bytes) {
 template <class Maker>
 void add_buffer_workloads(suite& all, const std::string& name) {
   all.add("buffer/4KiB", name, [] { return create_and_destroy<Maker>(4 * kib); });
+  all.add("buffer/4KiB_16threads", name, [] { return create_and_destroy<Maker>(4 * kib, 16); });
   all.add("buffer/64MiB", name, [] { return create_and_destroy<Maker>(64 * mib); });
 }
 

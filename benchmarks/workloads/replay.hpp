@@ -41,6 +41,8 @@ result warm_replay(const trace& recorded) {
   const auto take = [&](turn given) {
     for (std::size_t i = 0; i < given.steps; ++i) replay(recorded, blocks);
   };
+  take(
+      {.thread = 0, .round = 0, .steps = 6});  // An allocator may still be growing after the first.
   return summarize(time_rounds(1, take, 5), recorded.operations.size());
 }
 
