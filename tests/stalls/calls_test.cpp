@@ -133,6 +133,34 @@ TEST_F(LastStep, WaitsForAPageThatMustGoAlthoughItsStreamHasTakenIt) {
   EXPECT_NO_THROW(buffer<char>(own, arena, 16 * mib));
 }
 
+class Pause : public stall_fixture {};
+
+// The copies take a second for every 50 GB, and a blocked one stands for them.
+TEST_F(Pause, ItsCopiesHoldUpNoOtherArena) {
+  SKIP_ON_GPU();
+  const budget shared(16 * mib);
+  const device_arena sleeper({.budget = shared});
+  const device_arena lender({.budget = shared});
+  scene<device_arena> here(device_arena({.budget = shared}));
+  const buffer<char> weights(here.own, sleeper, 2 * mib);
+  for (const bool resumes : {false, true}) {
+    SCOPED_TRACE(resumes ? "resume" : "pause");
+    here.resource.trim();
+    lender.deallocate_sync(lender.allocate_sync(12 * mib));
+    sim::block_named("cuMemcpyAsync");
+    here.caller.start([&] { resumes ? sleeper.resume() : sleeper.pause(); });
+    EXPECT_TRUE(eventually([] { return sim::blocked_calls() == 1; }));
+    here.bystander.start([&] {
+      const stream short_lived;
+      const buffer<char> borrowed(short_lived, here.resource, 10 * mib);
+      EXPECT_GT(sleeper.stats().used_bytes, 0U);
+    });
+    EXPECT_TRUE(here.bystander.finishes());
+    sim::unblock();
+    here.lift();
+  }
+}
+
 class ClassicArena : public stall_fixture {};
 
 TEST_F(ClassicArena, GrowthThatTheDriverBlocksHoldsUpNoWarmAllocation) {

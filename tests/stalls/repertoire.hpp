@@ -89,6 +89,7 @@ class repertoire {
         calls.push_back(
             {"a bound block's use", [&] { resource_.record_use(other_, block_, mib); }});
         calls.push_back({"deallocate_bound", [&] { resource_.deallocate_bound(block_); }});
+        calls.push_back({"a growable buffer's life", [&] { grow_and_shrink(); }});
       }
       return calls;
     } else {
@@ -159,6 +160,15 @@ class repertoire {
   void grow() {
     const std::size_t bytes = resource_.stats().reserved_bytes + mib;
     resource_.deallocate(on_, resource_.allocate(on_, bytes), bytes);
+  }
+
+  void grow_and_shrink() {
+    growable_buffer<char> cache(on_, resource_, gib);
+    for (const std::size_t bytes : {large, kib, 2 * large}) {
+      cache.resize(bytes);
+      cache.shrink_to_fit();
+      cache.record_use(other_);
+    }
   }
 
   void give_hints() {
