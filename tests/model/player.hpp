@@ -178,10 +178,10 @@ class player {
     watchdog::watch("validate", waits::never, [&] { source->validate(); });
   }
 
-  // No other thread may use the arena meanwhile, but a capture may be open.
+  // A capture may be open meanwhile.
   void pause() {
     const auto source = program_.pick_subject(random_);
-    if (program_.threads > 1 || !source->maps_pages()) return;
+    if (!program_.may_pause(*source)) return;
     if (source->stats().used_bytes > 96 * mib) return;  // The copies would take most of the time.
     const device_arena& arena = source->pages();
     watchdog::watch("pause", waits::maybe, [&] { arena.pause(); });

@@ -94,6 +94,9 @@ class program {
   bool has_legacy_stream() const { return threads == 1 || shares_legacy_stream; }
   bool captures_blocking_streams() const { return threads == 1 || !shares_legacy_stream; }
 
+  /// No other thread may use an arena during a pause.
+  bool may_pause(const subject& source) const { return threads == 1 && source.maps_pages(); }
+
   /// Mostly one of a few, so that freed blocks fit later requests.
   std::size_t pick_size(dice& random) {
     return random.one_in(8) ? any_size(random, 22) : random.pick(sizes_);

@@ -108,6 +108,8 @@ class track {
   void use(block& used) {
     if (capture_ && takes_work && !used.record->is_held_by(capture_)) declare_use(used);
     queue_use(used);
+    // A pause waits only for the contexts that the arena has heard of.
+    if (other_context != nullptr && program_.may_pause(*used.source)) declare_use(used);
   }
 
   /// Tells the resource that the block's free need not be ordered after this stream.

@@ -4,7 +4,7 @@ holdfast_link_driver(holdfast_soak)
 holdfast_warnings(holdfast_soak)
 
 add_test(NAME sim.soak COMMAND ${HOLDFAST_ON_SIM} $<TARGET_FILE:holdfast_soak> 3)
-set_tests_properties(sim.soak PROPERTIES TIMEOUT 120 LABELS sim.soak)
+set_tests_properties(sim.soak PROPERTIES TIMEOUT 120 LABELS sim)
 if(HOLDFAST_HAS_GPU)
   add_test(NAME gpu.soak COMMAND holdfast_soak 20)
   set_tests_properties(gpu.soak PROPERTIES TIMEOUT 120 LABELS gpu RESOURCE_LOCK gpu)
