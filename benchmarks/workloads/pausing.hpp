@@ -75,7 +75,7 @@ inline void add_pauses(suite& all) {
     all.add("pause_retained/" + size, "bare_copies", [=] { return bare_copies(bytes); });
     add("pause_discarded/", contents::discard, host_copy::release);
     // An arena's largest pages, and one page for each block.
-    for (const std::size_t page : {16, 32}) {
+    for (const std::size_t page : {16U, 32U}) {
       all.add("pause_discarded/" + size, "bare_" + std::to_string(page) + "MiB_pages",
               [=] { return bare_mapping(bytes, page * mib); });
     }

@@ -62,7 +62,7 @@ result queries(std::size_t threads) {
       threads,
       [&](turn given) {
         for (std::size_t i = 0; i < given.steps; ++i) {
-          for (const std::size_t count : {1'000, 4'000, 16'000}) {
+          for (const std::size_t count : {1'000U, 4'000U, 16'000U}) {
             slab_memory slab(slabs.at(given.thread * slab_memory::size));
             query_memory& memory =
                 given.round % 2 == 0 ? static_cast<query_memory&>(slab) : allocated;
