@@ -182,7 +182,8 @@ class player {
   void pause() {
     const auto source = program_.pick_subject(random_);
     if (!program_.may_pause(*source)) return;
-    if (source->stats().used_bytes > 96 * mib) return;  // The copies would take most of the time.
+    // Or the copies would take most of the time.
+    if (source->stats().used_bytes > (random_.one_in(8) ? 96 : 12) * mib) return;
     const device_arena& arena = source->pages();
     watchdog::watch("pause", waits::maybe, [&] { arena.pause(); });
     ++program_.counts.pauses;
