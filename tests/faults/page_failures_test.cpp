@@ -247,6 +247,9 @@ class BudgetFailures : public PageFailures {
         EXPECT_EQ(shared.reserved_bytes(),
                   arena.stats().reserved_bytes + neighbour.stats().reserved_bytes)
             << attempt.victim;
+        if (attempt.lost_bytes == 0 && !is_an_undo(attempt.victim)) {
+          EXPECT_TRUE(drains(arena) && drains(neighbour)) << attempt.victim;
+        }
       }
       EXPECT_TRUE(eventually([&] { return shared.reserved_bytes() == 0; })) << attempt.victim;
     });
