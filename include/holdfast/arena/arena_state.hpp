@@ -328,6 +328,8 @@ class arena_state final : public resource_state, public arena_front {
 
   address take(maybe_stream stream, const placement::request& wanted, effort how) override {
     const driver::stream_id id = lane::id_of(stream);
+    // Pages need no wait to move, so this would only repeat the thorough search before it.
+    if (how == effort::waiting && mapped_ != nullptr && !growable_.has_surplus()) return nowhere;
     prepare_for(how);
     const address block = misses_.find(stream, wanted, how);
     if (block == nowhere) return nowhere;
@@ -352,6 +354,12 @@ class arena_state final : public resource_state, public arena_front {
   bool is_worth_watching() const noexcept {
     return backing_->reserved() >= supply_.initial_size() + idle_watch::least_idle &&
            backing_->maps_pages();
+  }
+
+  // A freed growable block with no page left may still have work that its addresses must outlast.
+  bool wind_down(device_wait how) override {
+    return resource_state::wind_down(how) &&
+           (how == device_wait::allowed || !growable_.has_surplus());
   }
 
   // A pause or a resume keeps the backing locked while it copies.

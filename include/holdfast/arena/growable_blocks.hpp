@@ -141,13 +141,15 @@ class growable_blocks {
                                [](const auto& each) { return each.second.has_surplus(); });
   }
 
+  bool has_surplus() const noexcept { return has_surplus_; }
+
   /// The work that alone keeps surplus mapped.
   prior_work work_on_surplus() {
     prior_work all;
     if (!has_surplus_) return all;
     const std::lock_guard lock(mutex_);
     for (auto& [begin, each] : blocks_) {
-      if (each.mapped == each.kept) continue;
+      if (!each.has_surplus()) continue;
       forget_ended(each);
       if (each.graphs.empty()) all.add(each.work);
     }
@@ -209,7 +211,7 @@ class growable_blocks {
   /// Returns whether the block has gone altogether.
   bool try_to_unmap(address begin, block& own, std::unique_lock<std::mutex>& lock) {
     forget_ended(own);
-    if (own.mapped != own.kept && (!own.graphs.empty() || !own.work.has_finished())) return false;
+    if (!own.graphs.empty() || !own.work.has_finished()) return false;
     const bool is_freed = own.is_freed;  // a free from here on has work of its own to wait for
     const std::size_t kept = own.kept;
     std::size_t mapped = own.mapped;

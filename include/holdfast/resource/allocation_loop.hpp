@@ -162,7 +162,7 @@ class allocation_loop : public memory_source, public orphan, public neighbour {
       if (found(effort::usual) || found(effort::thorough)) return block;
       if (could_fit(size, is_for_graph) &&
           (found_next_door(device_wait::forbidden) || wait_for_memory(size, found) ||
-           found_next_door(device_wait::allowed) || found(effort::thorough))) {
+           found_next_door(device_wait::allowed))) {
         return block;
       }
       if (size > limit_ || graph_waits == most_graph_waits || !await_graph_patiently(ended))
@@ -252,7 +252,7 @@ class allocation_loop : public memory_source, public orphan, public neighbour {
   template <class Found>
   bool wait_for_memory(std::size_t size, const Found& found) {
     for (int round = 0; round < most_rounds_of_waiting; ++round) {
-      if (wait_for_fenced([&] { return found(effort::thorough); })) return true;
+      if (search_while_waiting(found)) return true;
       const statistics now = stats();
       if (found(effort::waiting)) return true;
       // The first round takes back all that was freed before the request. What others free after
@@ -260,15 +260,32 @@ class allocation_loop : public memory_source, public orphan, public neighbour {
       const std::size_t freed = now.cached_bytes + now.pending_bytes;
       const std::size_t holes =
           now.reserved_bytes - std::min(now.reserved_bytes, now.used_bytes + freed);
-      const std::size_t worthwhile = round == 0 ? 1 : std::max(holes, size / 4);
-      const bool has_more = freed >= worthwhile || is_changing();
-      const bool had_orphans = round == 0 && orphans::all().wind_down(device_wait::allowed);
-      if (!has_more && !had_orphans) break;
+      if (round == 0) {
+        orphans::all().wind_down(device_wait::allowed);
+      } else if (freed < std::max(holes, size / 4 + 1) && !is_changing()) {
+        return false;
+      }
       while (is_changing()) usleep(100);
       wait_for_unfenced();
     }
     wait_for_fenced([] { return false; });  // the stream may have adopted what it was waiting for
-    return found(effort::waiting);
+    return found(effort::thorough) || found(effort::waiting);
+  }
+
+  // A search of a large and full arena takes locks for a millisecond, so it gets a share of the
+  // time.
+  template <class Found>
+  bool search_while_waiting(const Found& found) {
+    using clock = std::chrono::steady_clock;
+    auto due = clock::now() + std::chrono::milliseconds(1);
+    const auto search_if_due = [&] {
+      const auto start = clock::now();
+      if (start < due) return false;
+      const bool has_found = found(effort::thorough);
+      due = start + 4 * (clock::now() - start);
+      return has_found;
+    };
+    return wait_for_fenced(search_if_due) || found(effort::thorough);
   }
 
   template <class Found>
@@ -283,8 +300,9 @@ class allocation_loop : public memory_source, public orphan, public neighbour {
       while (&each != this && would_help(each.draws_on())) {
         bool has_given = false;
         driver::guarded([&] { has_given = each.give_up(growth, how); });
+        // Memory may also have come free in other ways during a wait.
+        if ((has_given || how == device_wait::allowed) && found(effort::thorough)) return true;
         if (!has_given) break;
-        if (found(effort::thorough)) return true;
       }
       return false;
     });

@@ -29,8 +29,10 @@ class handle_count {
   }
 
  private:
-  struct alignas(64) shard {
+  // Padded and not aligned, because this is part of a virtual base.
+  struct shard {
     std::atomic<std::int64_t> count{0};  // a copy may end on another thread, so it can be negative
+    std::array<std::byte, 56> padding{};
   };
 
   static constexpr std::int64_t closed = std::int64_t{1} << 62;
