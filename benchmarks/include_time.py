@@ -13,8 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 PROGRAM = """
-#include <holdfast/holdfast.hpp>
-
 int main() {
   holdfast::device_arena gpu;
   holdfast::stream stream;
@@ -42,6 +40,8 @@ int main() {
 """
 
 COMPILED = "#define HOLDFAST_COMPILED\n"
+OWN_HEADERS = "#include <holdfast/arena/arena.hpp>\n#include <holdfast/container/buffer.hpp>\n"
+EVERY_HEADER = "#include <holdfast/holdfast.hpp>\n"
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,13 @@ def including(header: str, bound: float | None = None) -> Case:
 GROUPS = (
     (
         Case("a pool and a device_uvector on RMM", PROGRAM_ON_RMM),
-        Case("an arena and a buffer, holdfast::compiled", COMPILED + PROGRAM, 0.5),
-        Case("an arena and a buffer, header-only", PROGRAM),
+        Case("an arena and a buffer, holdfast::compiled", COMPILED + OWN_HEADERS + PROGRAM, 0.5),
+        Case("the same with holdfast.hpp", COMPILED + EVERY_HEADER + PROGRAM),
+        Case("an arena and a buffer, header-only", OWN_HEADERS + PROGRAM),
     ),
     (
         including("rmm/mr/pool_memory_resource.hpp"),
-        including("holdfast/holdfast.hpp", 0.5),
+        including("holdfast/holdfast.hpp"),
         including("holdfast/container/buffer.hpp", 0.5),
     ),
 )

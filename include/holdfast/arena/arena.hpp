@@ -7,7 +7,7 @@
 #include <holdfast/core/stream.hpp>
 #include <holdfast/resource/resource_handle.hpp>
 
-#ifndef HOLDFAST_COMPILED
+#ifdef HOLDFAST_DEFINES_SLOW_PATHS
 #include <holdfast/arena/make_arena.hpp>
 #endif
 

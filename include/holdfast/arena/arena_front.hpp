@@ -114,6 +114,6 @@ class arena_front : public virtual resource_core {
   lane_table lane_table_;
 };
 
-HOLDFAST_MAKER arena_front* make_arena(memory_kind kind, const arena_options& options);
+HOLDFAST_SLOW arena_front* make_arena(memory_kind kind, const arena_options& options);
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

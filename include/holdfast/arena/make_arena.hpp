@@ -6,8 +6,7 @@
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
-// NOLINTNEXTLINE(misc-definitions-in-headers): where it is not inline, one file includes this
-HOLDFAST_MAKER arena_front* make_arena(memory_kind kind, const arena_options& options) {
+HOLDFAST_SLOW arena_front* make_arena(memory_kind kind, const arena_options& options) {
   return allocation_loop::make<arena_state>(kind, options);
 }
 

@@ -72,9 +72,7 @@ struct resource_operations {
   }
 };
 
-[[noreturn, gnu::cold]] inline void lacks(const char* member) {
-  throw error(CUDA_ERROR_NOT_SUPPORTED, std::string("this resource has no `") + member + "`");
-}
+[[noreturn, gnu::cold]] HOLDFAST_SLOW void lacks(const char* member);
 
 /// Runs a step that calls optional members, and ends it quietly at one that the resource lacks.
 template <class Step>
@@ -200,6 +198,14 @@ struct erased {
                                                   resize_growable,
                                                   deallocate_growable};
 };
+
+#ifdef HOLDFAST_DEFINES_SLOW_PATHS
+
+HOLDFAST_SLOW void lacks(const char* member) {
+  throw error(CUDA_ERROR_NOT_SUPPORTED, std::string("this resource has no `") + member + "`");
+}
+
+#endif
 
 }  // namespace detail
 

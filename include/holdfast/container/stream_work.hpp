@@ -24,11 +24,7 @@ inline void note_if_captured(stream_ref stream) {
   if (driver::is_capturing(driver::api(), stream.get(), now)) capturing_thread::add_to(now);
 }
 
-inline void queue_copy(stream_ref stream, void* to, const void* from, std::size_t bytes) {
-  note_if_captured(stream);
-  driver::api().memory_copy(reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from),
-                            bytes, stream.get());
-}
+HOLDFAST_SLOW void queue_copy(stream_ref stream, void* to, const void* from, std::size_t bytes);
 
 /// The driver repeats at most four bytes, so a longer pattern is written a column at a time. That
 /// is some 400 times slower than a plain fill, so it only seeds the block, and copies double it.
@@ -51,8 +47,25 @@ inline void queue_long_fill(stream_ref stream, CUdeviceptr to, std::size_t count
   }
 }
 
-inline void queue_fill(stream_ref stream, void* block, std::size_t count,
-                       std::span<const std::byte> pattern) {
+HOLDFAST_SLOW void queue_fill(stream_ref stream, void* block, std::size_t count,
+                              std::span<const std::byte> pattern);
+
+/// Refuses a wait that would invalidate a capture. An eager stream may join one, but only a capture
+/// that this thread works in: a stranger's would swallow the stream's work, and could not end.
+HOLDFAST_SLOW void require_orderable(const kept_stream& earlier, const kept_stream& later);
+
+HOLDFAST_SLOW void queue_wait(const kept_stream& earlier, const kept_stream& later);
+
+#ifdef HOLDFAST_DEFINES_SLOW_PATHS
+
+HOLDFAST_SLOW void queue_copy(stream_ref stream, void* to, const void* from, std::size_t bytes) {
+  note_if_captured(stream);
+  driver::api().memory_copy(reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from),
+                            bytes, stream.get());
+}
+
+HOLDFAST_SLOW void queue_fill(stream_ref stream, void* block, std::size_t count,
+                              std::span<const std::byte> pattern) {
   const driver::table& cuda = driver::api();
   note_if_captured(stream);
   const auto to = reinterpret_cast<CUdeviceptr>(block);
@@ -72,9 +85,7 @@ inline void queue_fill(stream_ref stream, void* block, std::size_t count,
   }
 }
 
-/// Refuses a wait that would invalidate a capture. An eager stream may join one, but only a capture
-/// that this thread works in: a stranger's would swallow the stream's work, and could not end.
-inline void require_orderable(const kept_stream& earlier, const kept_stream& later) {
+HOLDFAST_SLOW void require_orderable(const kept_stream& earlier, const kept_stream& later) {
   using enum driver::stream_state;
   const driver::capture from = earlier.with([&] { return driver::capture_of(earlier.get()); });
   const driver::capture to = later.with([&] { return driver::capture_of(later.get()); });
@@ -88,9 +99,11 @@ inline void require_orderable(const kept_stream& earlier, const kept_stream& lat
               "the stream before it begins to capture");
 }
 
-inline void queue_wait(const kept_stream& earlier, const kept_stream& later) {
+HOLDFAST_SLOW void queue_wait(const kept_stream& earlier, const kept_stream& later) {
   const fence point = earlier.with([&] { return fence_on(earlier.get()); });
   later.with([&] { point->precede(later.get()); });
 }
+
+#endif
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

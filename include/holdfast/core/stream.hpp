@@ -22,8 +22,7 @@ struct priority {
 /// An owned non-blocking stream. Work that is queued when it dies still runs.
 class stream {
  public:
-  explicit stream(std::optional<int> device = {}, priority rank = {})
-      : handle_(device, rank.value) {}
+  HOLDFAST_SLOW explicit stream(std::optional<int> device = {}, priority rank = {});
   explicit stream(priority rank) : stream(std::nullopt, rank) {}
   /// A stream in a context that the caller keeps alive.
   explicit stream(const driver::context& context, priority rank = {})
@@ -37,20 +36,13 @@ class stream {
     return *this;
   }
 
-  ~stream() {
-    const auto tell = detail::before_stream_ends.load();
-    if (tell != nullptr && get() != nullptr && handle_.alive()) tell(*this);
-  }
+  HOLDFAST_SLOW ~stream();
 
   CUstream get() const noexcept { return handle_.get(); }
   void wait(const event& earlier) const { earlier.precede(get()); }
 
   /// Harmless beside another stream's capture. If this stream is capturing, it throws instead.
-  void synchronize() const {
-    driver::require_eager(get(), "synchronize");
-    const relaxed_capture_scope relaxed;
-    driver::api().stream_synchronize(get());
-  }
+  HOLDFAST_SLOW void synchronize() const;
 
  private:
   friend class stream_ref;
@@ -60,5 +52,23 @@ class stream {
       handle_;
   driver::stream_id id_ = driver::id_of_eager(get());
 };
+
+#ifdef HOLDFAST_DEFINES_SLOW_PATHS
+
+HOLDFAST_SLOW stream::stream(std::optional<int> device, priority rank)
+    : handle_(device, rank.value) {}
+
+HOLDFAST_SLOW stream::~stream() {
+  const auto tell = detail::before_stream_ends.load();
+  if (tell != nullptr && get() != nullptr && handle_.alive()) tell(*this);
+}
+
+HOLDFAST_SLOW void stream::synchronize() const {
+  driver::require_eager(get(), "synchronize");
+  const relaxed_capture_scope relaxed;
+  driver::api().stream_synchronize(get());
+}
+
+#endif
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -140,8 +140,9 @@
 
 namespace holdfast::inline HOLDFAST_RELEASE::driver {
 
-[[noreturn, gnu::cold]] inline void fail(const char* operation, CUresult code, int device = -1);
-inline void report(const char* operation, CUresult code) noexcept;
+[[noreturn, gnu::cold]] HOLDFAST_SLOW void fail(const char* operation, CUresult code,
+                                                int device = -1);
+HOLDFAST_SLOW void report(const char* operation, CUresult code) noexcept;
 
 /// One driver function. Calling it throws `error` on failure.
 template <class... Args>
@@ -154,7 +155,7 @@ struct entry {
   CUresult (*raw)(Args...) = refuse<CUDA_ERROR_NOT_FOUND>;
   const char* name = "";
 
-  void bind(void* library, const char* symbol) noexcept {
+  [[gnu::noinline]] void bind(void* library, const char* symbol) noexcept {
     name = symbol;
     if (void* address = dlsym(library, symbol)) raw = reinterpret_cast<decltype(raw)>(address);
   }
@@ -190,6 +191,39 @@ struct table {
 // after a call of `api()` in the same function or object.
 inline constinit table entries;
 
+[[gnu::cold]] HOLDFAST_SLOW bool load();
+
+/// Loads and initialises the driver at first use. After a failure the next call tries again.
+inline const table& api() {
+  [[maybe_unused]] static const bool loaded = load();
+  return entries;
+}
+
+/// True in the child of a process that had loaded the driver. Locks may be held for good there.
+inline bool forked() noexcept { return entries.forked; }
+
+HOLDFAST_SLOW void refuse_if_forked();
+
+/// Runs `step` where nothing may throw, and says whether it succeeded. Failures reach the
+/// diagnostic handler, except those that only say that the driver or the context is gone.
+template <class Step>
+bool guarded(const Step& step) noexcept {
+  if (forked()) return false;
+  try {
+    step();
+    return true;
+  } catch (const error& failure) {
+    const bool gone = failure.code() == CUDA_ERROR_DEINITIALIZED ||
+                      failure.code() == CUDA_ERROR_CONTEXT_IS_DESTROYED;
+    if (!gone) diagnose(severity::error, failure.what());
+  } catch (const std::exception& failure) {
+    diagnose(severity::error, failure.what());
+  }
+  return false;
+}
+
+#ifdef HOLDFAST_DEFINES_SLOW_PATHS
+
 // The driver does not survive fork(). Swapping the entries costs the hot path no check.
 inline void disarm_in_child() noexcept {
   entries.forked = true;
@@ -199,7 +233,7 @@ inline void disarm_in_child() noexcept {
 #undef HOLDFAST_DISARM
 }
 
-[[gnu::cold, gnu::noinline]] inline bool load() {
+HOLDFAST_SLOW bool load() {
   entries.library = dlopen("libcuda.so.1", RTLD_NOW);
   if (entries.library == nullptr) {
     throw error(CUDA_ERROR_SHARED_OBJECT_INIT_FAILED,
@@ -222,22 +256,13 @@ inline void disarm_in_child() noexcept {
   return true;
 }
 
-/// Loads and initialises the driver at first use. After a failure the next call tries again.
-inline const table& api() {
-  [[maybe_unused]] static const bool loaded = load();
-  return entries;
-}
-
-/// True in the child of a process that had loaded the driver. Locks may be held for good there.
-inline bool forked() noexcept { return entries.forked; }
-
-inline void refuse_if_forked() {
+HOLDFAST_SLOW void refuse_if_forked() {
   if (!forked()) return;
   throw error(CUDA_ERROR_NOT_INITIALIZED,
               "CUDA cannot be used in a forked child; fork before the first CUDA call, or exec");
 }
 
-inline void fail(const char* operation, CUresult code, int device) {
+HOLDFAST_SLOW void fail(const char* operation, CUresult code, int device) {
   refuse_if_forked();
   std::string message = operation;
   if (code == CUDA_ERROR_NOT_FOUND) {
@@ -255,27 +280,11 @@ inline void fail(const char* operation, CUresult code, int device) {
   throw error(code, message);
 }
 
-/// Runs `step` where nothing may throw, and says whether it succeeded. Failures reach the
-/// diagnostic handler, except those that only say that the driver or the context is gone.
-template <class Step>
-bool guarded(const Step& step) noexcept {
-  if (forked()) return false;
-  try {
-    step();
-    return true;
-  } catch (const error& failure) {
-    const bool gone = failure.code() == CUDA_ERROR_DEINITIALIZED ||
-                      failure.code() == CUDA_ERROR_CONTEXT_IS_DESTROYED;
-    if (!gone) diagnose(severity::error, failure.what());
-  } catch (const std::exception& failure) {
-    diagnose(severity::error, failure.what());
-  }
-  return false;
-}
-
-inline void report(const char* operation, CUresult code) noexcept {
+HOLDFAST_SLOW void report(const char* operation, CUresult code) noexcept {
   guarded([&] { fail(operation, code); });
 }
+
+#endif
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::driver
 

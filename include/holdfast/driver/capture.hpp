@@ -65,10 +65,16 @@ inline stream_id id_of_eager(CUstream stream) {
 }
 
 /// For calls that cannot be captured: refuses before the driver would invalidate the capture.
-inline void require_eager(CUstream stream, const char* operation) {
+HOLDFAST_SLOW void require_eager(CUstream stream, const char* operation);
+
+#ifdef HOLDFAST_DEFINES_SLOW_PATHS
+
+HOLDFAST_SLOW void require_eager(CUstream stream, const char* operation) {
   if (capture_of(stream).state == stream_state::eager) return;
   throw error(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
               std::string(operation) + " is not possible on a stream that is part of a capture");
 }
+
+#endif
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::driver

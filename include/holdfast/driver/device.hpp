@@ -32,13 +32,7 @@ inline std::string device_name(int device = current_device()) {
 
 namespace driver {
 
-inline int existing_device(int ordinal) {
-  if (const int count = device_count(); ordinal < 0 || ordinal >= count) {
-    throw error(CUDA_ERROR_INVALID_DEVICE, "there is no device " + std::to_string(ordinal) +
-                                               "; the driver sees " + std::to_string(count));
-  }
-  return ordinal;
-}
+HOLDFAST_SLOW int existing_device(int ordinal);
 
 inline int attribute(int ordinal, CUdevice_attribute which) {
   int value = 0;
@@ -53,17 +47,7 @@ inline CUmemAccessDesc access_for(int ordinal, bool granted) {
 
 class device {
  public:
-  explicit device(std::optional<int> ordinal)
-      : ordinal_(existing_device(ordinal ? *ordinal : current_device())) {
-    const relaxed_capture_scope relaxed;
-    CUcontext handle = nullptr;
-    if (const CUresult code = api().primary_retain.raw(&handle, ordinal_)) {
-      fail(api().primary_retain.name, code, ordinal_);
-    }
-    detail::scope_guard undo([&] { release(); });
-    primary_ = context(handle);
-    undo.dismiss();
-  }
+  HOLDFAST_SLOW explicit device(std::optional<int> ordinal);
   ~device() { release(); }
   device(const device&) = delete;
   device& operator=(const device&) = delete;
@@ -72,19 +56,9 @@ class device {
   const context& primary() const noexcept { return primary_; }
   bool has(CUdevice_attribute capability) const { return attribute(ordinal_, capability) != 0; }
 
-  void require(CUdevice_attribute capability, const char* name) const {
-    if (has(capability)) return;
-    throw error(CUDA_ERROR_NOT_SUPPORTED,
-                "device " + std::to_string(ordinal_) + " does not support " + name);
-  }
+  HOLDFAST_SLOW void require(CUdevice_attribute capability, const char* name) const;
 
-  void require_alive() const {
-    if (!primary_.alive()) {
-      refuse_if_forked();
-      throw error(CUDA_ERROR_CONTEXT_IS_DESTROYED,
-                  "device " + std::to_string(ordinal_) + " was reset, or CUDA has shut down");
-    }
-  }
+  HOLDFAST_SLOW void require_alive() const;
 
   [[nodiscard]] scope activate() const {
     require_alive();
@@ -106,13 +80,53 @@ class device {
   }
 
  private:
-  void release() const noexcept {
-    clean_up([&] { api().primary_release.or_report(ordinal_); });
-  }
+  HOLDFAST_SLOW void release() const noexcept;
 
   int ordinal_;
   context primary_;
 };
+
+#ifdef HOLDFAST_DEFINES_SLOW_PATHS
+
+HOLDFAST_SLOW int existing_device(int ordinal) {
+  if (const int count = device_count(); ordinal < 0 || ordinal >= count) {
+    throw error(CUDA_ERROR_INVALID_DEVICE, "there is no device " + std::to_string(ordinal) +
+                                               "; the driver sees " + std::to_string(count));
+  }
+  return ordinal;
+}
+
+HOLDFAST_SLOW device::device(std::optional<int> ordinal)
+    : ordinal_(existing_device(ordinal ? *ordinal : current_device())) {
+  const relaxed_capture_scope relaxed;
+  CUcontext handle = nullptr;
+  if (const CUresult code = api().primary_retain.raw(&handle, ordinal_)) {
+    fail(api().primary_retain.name, code, ordinal_);
+  }
+  detail::scope_guard undo([&] { release(); });
+  primary_ = context(handle);
+  undo.dismiss();
+}
+
+HOLDFAST_SLOW void device::require(CUdevice_attribute capability, const char* name) const {
+  if (has(capability)) return;
+  throw error(CUDA_ERROR_NOT_SUPPORTED,
+              "device " + std::to_string(ordinal_) + " does not support " + name);
+}
+
+HOLDFAST_SLOW void device::require_alive() const {
+  if (!primary_.alive()) {
+    refuse_if_forked();
+    throw error(CUDA_ERROR_CONTEXT_IS_DESTROYED,
+                "device " + std::to_string(ordinal_) + " was reset, or CUDA has shut down");
+  }
+}
+
+HOLDFAST_SLOW void device::release() const noexcept {
+  clean_up([&] { api().primary_release.or_report(ordinal_); });
+}
+
+#endif
 
 }  // namespace driver
 }  // namespace holdfast::inline HOLDFAST_RELEASE

@@ -42,13 +42,8 @@ inline CUcontext current_context() {
 /// Makes a context current and relaxes the capture mode: the setting for every slow path.
 class scope {
  public:
-  explicit scope(CUcontext context) : pushed_(current_context() != context) {
-    if (pushed_) api().context_push(context);
-  }
-  ~scope() {
-    CUcontext popped = nullptr;
-    if (pushed_) entries.context_pop.or_report(&popped);
-  }
+  HOLDFAST_SLOW explicit scope(CUcontext context);
+  HOLDFAST_SLOW ~scope();
   scope(const scope&) = delete;
   scope& operator=(const scope&) = delete;
 
@@ -62,6 +57,19 @@ class scope {
   relaxed_capture_scope relaxed_;
   bool pushed_;
 };
+
+#ifdef HOLDFAST_DEFINES_SLOW_PATHS
+
+HOLDFAST_SLOW scope::scope(CUcontext context) : pushed_(current_context() != context) {
+  if (pushed_) api().context_push(context);
+}
+
+HOLDFAST_SLOW scope::~scope() {
+  CUcontext popped = nullptr;
+  if (pushed_) entries.context_pop.or_report(&popped);
+}
+
+#endif
 
 }  // namespace driver
 }  // namespace holdfast::inline HOLDFAST_RELEASE

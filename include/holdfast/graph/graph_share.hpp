@@ -14,17 +14,10 @@
 
 #include <holdfast/core/background.hpp>
 #include <holdfast/graph/graph_heap.hpp>
+#include <holdfast/graph/launches.hpp>
 #include <holdfast/pending/pending_frees.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
-
-/// A graph's launches, in a form that can be passed on without allocating.
-struct launches {
-  fence last{};                   // they run in turn, so this covers them all
-  driver::context unfenced_in{};  // set if some are known only to have been made
-
-  bool empty() const noexcept { return !last && !unfenced_in; }
-};
 
 /// The heap of one graph, or of a scratch group, with what it needs to outlast its graphs.
 struct shared_heap {

@@ -5,6 +5,8 @@
 #include "holdfast needs C++20; compile with -std=c++20"
 #endif
 
+#include <holdfast/platform/compiled.hpp>
+
 // Every name is inside this inline namespace. Libraries that were built on different releases can
 // then share a process: the dynamic linker would otherwise merge their driver tables and their
 // other globals, whose layouts differ. It changes with each release.

@@ -5,9 +5,8 @@
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
-// NOLINTNEXTLINE(misc-definitions-in-headers): where it is not inline, one file includes this
-HOLDFAST_MAKER pool_front* make_pool(memory_kind kind, const pool_options& options,
-                                     pool_origin origin, CUmemoryPool given) {
+HOLDFAST_SLOW pool_front* make_pool(memory_kind kind, const pool_options& options,
+                                    pool_origin origin, CUmemoryPool given) {
   return allocation_loop::make<pool_state>(kind, options, origin, given);
 }
 

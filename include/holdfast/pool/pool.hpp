@@ -7,7 +7,7 @@
 #include <holdfast/pool/pool_front.hpp>
 #include <holdfast/resource/resource_handle.hpp>
 
-#ifndef HOLDFAST_COMPILED
+#ifdef HOLDFAST_DEFINES_SLOW_PATHS
 #include <holdfast/pool/make_pool.hpp>
 #endif
 

@@ -19,7 +19,7 @@ class pool_front : public virtual resource_core {
   ~pool_front() = default;
 };
 
-HOLDFAST_MAKER pool_front* make_pool(memory_kind kind, const pool_options& options,
-                                     pool_origin origin, CUmemoryPool given);
+HOLDFAST_SLOW pool_front* make_pool(memory_kind kind, const pool_options& options,
+                                    pool_origin origin, CUmemoryPool given);
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail

@@ -7,16 +7,6 @@
 #include <holdfast/driver/device.hpp>
 #include <holdfast/resource/handle_count.hpp>
 
-/// Note [Compiled]
-/// A handle reaches everything but an arena's hot path through virtual functions, so only the two
-/// functions that make a resource need its implementation. With `HOLDFAST_COMPILED` the headers
-/// leave their definitions out, and src/compiled includes them once.
-#ifdef HOLDFAST_COMPILED
-#define HOLDFAST_MAKER
-#else
-#define HOLDFAST_MAKER inline
-#endif
-
 namespace holdfast::inline HOLDFAST_RELEASE {
 
 class graph;

@@ -1,2 +1,0 @@
-// See Note [Compiled].
-#include <holdfast/arena/make_arena.hpp>

@@ -1,0 +1,3 @@
+// See Note [Compiled].
+#define HOLDFAST_DEFINES_SLOW_PATHS
+#include <holdfast/holdfast.hpp>

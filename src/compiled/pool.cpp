@@ -1,2 +1,0 @@
-// See Note [Compiled].
-#include <holdfast/pool/make_pool.hpp>
