@@ -94,9 +94,11 @@ void check_all_returns(program& shared) {
     const auto figure = is_exact ? &statistics::used_bytes : &statistics::graph_bytes;
     require_eventually([&] { return source->stats().*figure == 0; }, "bytes stay in use");
   }
+  // A replaced arena keeps its part of the budget until the driver reports its last graph's end.
+  require_eventually([] { return sim::live().user_objects == 0; }, "a graph never ends");
   for (const auto& source : subjects) {
     source->validate();
-    if (source->limit != unlimited) {
+    if (source->limit != unlimited && (!source->budget || shared.work.simulated)) {
       source->set_limit(source->present_limit = source->limit);
       if (!last.allocate(source, source->limit, 256, random.one_in(2))) {
         fail("an empty resource refuses its limit: " + last.last_refusal);
