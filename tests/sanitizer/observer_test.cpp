@@ -1,4 +1,6 @@
 // What an arena tells a tool that watches it.
+#include <holdfast/core/observer.hpp>
+
 #include <map>
 #include <set>
 #include <string>
@@ -58,7 +60,8 @@ TEST_F(Observer, SeesExactSizesWithGapsAndAGraphsBlocksForAsLongAsItLives) {
 TEST_F(Observer, AProfilerSeesGrowthTrimAndWaitsOnly) {
   watching = false;
   const device_arena arena;
-  warm_up(arena, stream());
+  const stream idle;
+  warm_up(arena, idle);
   arena.trim();
   EXPECT_TRUE(blocks.empty());
   for (const char* name : {"holdfast: grow", "holdfast: trim", "holdfast: wait for the device"}) {
