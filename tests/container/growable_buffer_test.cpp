@@ -218,6 +218,27 @@ TEST_F(Growable, GrowsAgainWhileAShrinkIsStillQueued) {
   EXPECT_TRUE(is_all(cache, 32 * page, 2));
 }
 
+TEST_F(Growable, GrowsAgainBehindRecordedUsesEvenInACapture) {
+  for (const bool is_captured : {false, true}) {
+    bytes cache(s, gpu, gib);
+    cache.resize(4 * page);
+    gate stalled(other);
+    fill(other, cache.data(), 4 * page, 1);
+    cache.record_use(other);
+    cache.resize(0);
+    cache.shrink_to_fit();
+    stalled.open_after_ms(100);
+    const auto grow_and_fill = [&] {
+      cache.resize(4 * page);
+      cache.fill(2);
+    };
+    is_captured ? graph::capture(s, grow_and_fill).launch(s) : grow_and_fill();
+    s.synchronize();
+    other.synchronize();
+    EXPECT_TRUE(is_all(cache, 4 * page, 2)) << is_captured;
+  }
+}
+
 TEST_F(Growable, AGraphThatHoldsItKeepsItsPages) {
   for (const bool grows_inside : {false, true}) {
     std::optional<bytes> cache(std::in_place, s, gpu, gib);

@@ -36,8 +36,12 @@ inline std::size_t arena_state::resize_growable(stream_ref stream, void* block, 
   const growable_blocks::change change = growable_.plan(begin, bytes);
   const driver::capture capture = driver::capture_of(stream.get());
   keep_for_capture(capture, begin);
-  if (capture.state == eager) pending_.fence_earlier_work(stream);
-  if (capture.state == eager) change.regained.precede(stream);
+  if (capture.state == eager) {
+    pending_.fence_earlier_work(stream);
+    change.regained.precede(stream);
+  } else {
+    change.recorded.wait();  // a graph could follow that work only through a further node
+  }
   if (change.gives_up) {
     growable_.outlast(begin, work_on(stream, capture));
     const std::size_t usable = growable_.resize(begin, bytes);
@@ -64,7 +68,7 @@ inline void arena_state::deallocate_growable(stream_ref stream, void* block) noe
   if (!growable_.contains(begin)) return report_misuse(begin, 0, {});
   driver::clean_up([&] {
     const auto active = driver::scope::current_or(device_.primary().get());
-    outlast_stream(stream, begin);
+    outlast_stream(stream, begin, growable_blocks::user::own_stream);
     growable_.free(begin);
   });
   driver::guarded([&] { growable_.collect(); });
@@ -75,12 +79,15 @@ inline void arena_state::keep_for_capture(const driver::capture& capture, addres
   if (capture.state == capturing) growable_.outlast(growable, *graph_lifetime::of(capture));
 }
 
-inline void arena_state::outlast_stream(stream_ref stream, address growable) {
+inline void arena_state::outlast_stream(stream_ref stream, address growable,
+                                        growable_blocks::user whose) {
   const driver::capture capture = driver::capture_of(stream.get());
   graphs_.collect();
   if (capture.state == eager) pending_.fence_earlier_work(stream);
   keep_for_capture(capture, growable);
-  growable_.outlast(growable, work_on(stream, capture));
+  // A use in a capture is that graph's, and the graph holds the block.
+  growable_.outlast(growable, work_on(stream, capture),
+                    capture.state == eager ? whose : growable_blocks::user::own_stream);
 }
 
 inline void arena_state::hold(graph_lifetime& graph, range block) {

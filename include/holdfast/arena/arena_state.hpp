@@ -82,7 +82,8 @@ class arena_state final : public resource_state, public arena_front {
     const auto active = driver::scope::current_or(device_.primary().get());
     const address begin = address_of(pointer);
     pending_.note_context(context_of(stream));
-    if (growable_.contains(begin)) return outlast_stream(stream, begin);
+    if (growable_.contains(begin))
+      return outlast_stream(stream, begin, growable_blocks::user::recorded_stream);
     if (misuse_.require(begin, bytes).is(block_record::bound))
       return bound_.record_use(stream, begin);
     resource_state::record_use(stream, pointer, bytes);
@@ -248,7 +249,7 @@ class arena_state final : public resource_state, public arena_front {
   inline void give_back_all();
   inline void wait_for_every_user();
   inline void keep_for_capture(const driver::capture& capture, address growable);
-  inline void outlast_stream(stream_ref stream, address growable);
+  inline void outlast_stream(stream_ref stream, address growable, growable_blocks::user whose);
   inline void hold(graph_lifetime& graph, range block) override;
   inline void collect_surplus(effort how);
 

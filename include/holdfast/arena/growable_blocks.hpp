@@ -55,6 +55,7 @@ class growable_blocks {
     std::size_t missing = 0;  // bytes that have no page
     bool gives_up = false;
     prior_work regained{};  // that may still use the surplus that the block takes back
+    prior_work recorded{};  // the part of it that is recorded uses
   };
 
   change plan(address begin, std::size_t bytes) {
@@ -65,9 +66,10 @@ class growable_blocks {
                               std::to_string(own.max_bytes) + " bytes cannot hold " +
                               std::to_string(bytes));
     }
+    const std::size_t missing = bytes - std::min(bytes, own.mapped);
     const bool regains = bytes > own.kept && own.mapped > own.kept;
-    return {bytes - std::min(bytes, own.mapped), bytes < own.kept,
-            regains ? own.work : prior_work()};
+    return regains ? change{missing, false, own.work, own.recorded}
+                   : change{missing, bytes < own.kept};
   }
 
   /// Returns the usable bytes, or `nowhere` if memory is short.
@@ -101,12 +103,17 @@ class growable_blocks {
     own.is_freed = has_surplus_ = true;
   }
 
+  enum class user { own_stream, recorded_stream };
+
   /// No page of the block is unmapped before the work has finished.
-  void outlast(address begin, const prior_work& work) {
+  void outlast(address begin, const prior_work& work, user whose = user::own_stream) {
     const std::lock_guard lock(mutex_);
     block& own = live(begin);
     own.work.drop_finished();
     own.work.add(work);
+    if (whose == user::own_stream) return;
+    own.recorded.drop_finished();
+    own.recorded.add(work);
   }
 
   /// Likewise, for the graph and its launches.
@@ -186,6 +193,7 @@ class growable_blocks {
     std::size_t mapped = 0;
     bool is_freed = false;
     prior_work work{};
+    prior_work recorded{};  // a part of `work`
     std::vector<std::shared_ptr<graph_share>> graphs{};
 
     bool has_surplus() const noexcept { return is_freed || mapped != kept; }
