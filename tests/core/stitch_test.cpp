@@ -166,6 +166,22 @@ TEST_P(Stitching, APageWithHolesAtBothEndsIsInAViewOnce) {
   gpu.validate();
 }
 
+TEST_P(Stitching, HundredsOfHolesServeWhatTheyCanAndKeepTheirPagesOtherwise) {
+  gpu.set_limit(6 * gib + 1820 * mib);
+  allocate(6 * gib);  // so that the holes are no large share of the arena
+  std::vector<void*> blocks(600);
+  for (void*& each : blocks) each = allocate(3 * mib);
+  for (std::size_t i = 0; i < blocks.size(); i += 2) free(blocks[i]);  // a page and a half each
+  const std::uint64_t unmapped = sim::calls("cuMemUnmap");
+  EXPECT_THROW(allocate(640 * mib), out_of_memory);
+  if (!GetParam()) {
+    EXPECT_EQ(sim::calls("cuMemUnmap"), unmapped);
+  }
+  void* const block = allocate(620 * mib);
+  fill(s, block, 620 * mib, 1);
+  gpu.validate();
+}
+
 TEST_P(Stitching, ASecondFreeIsReported) {
   make_holes();
   void* const block = allocate(stitched);

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <vector>
 
+#include <holdfast/arena/holes.hpp>
 #include <holdfast/arena/remap_allowance.hpp>
 #include <holdfast/pages/mapped_backing.hpp>
 #include <holdfast/placement/free_space.hpp>
@@ -26,23 +27,32 @@ class stitcher {
            (why == urgency::shortage || wanted.size > least_worth_stitching);
   }
 
-  static std::vector<range> holes_of(const space& free) { return free.runs(least_hole); }
-
   /// A block in a view that there is already, or `nowhere`. The space is locked.
-  address take(const space& free, const std::vector<range>& holes,
-               const placement::request& wanted) const {
-    const address block = regions_.views.find(holes, wanted);
+  address take(const space& free, const placement::request& wanted, holes& seen) const {
+    seen = holes(free.runs(least_hole), *memory_);
+    // Among many views, it is quicker to learn first whether any could serve.
+    if (regions_.views.stretches() > few_stretches && seen.pages().most() < wanted.size)
+      return nowhere;
+    const address block = regions_.views.find(seen.all(), wanted);
     if (block == nowhere) return nowhere;
     std::vector<range> homes = regions_.views.homes_of({block, wanted.size});
     std::sort(homes.begin(), homes.end(), [](range a, range b) { return a.begin > b.begin; });
     free.reserve(homes.size());
     regions_.views.begin_block({block, wanted.size});
     for (const range home : homes) {
-      free.take_part(*std::partition_point(holes.begin(), holes.end(),
+      free.take_part(*std::partition_point(seen.all().begin(), seen.all().end(),
                                            [&](range hole) { return hole.end() <= home.begin; }),
                      home);
     }
     return block;
+  }
+
+  /// Whether the holes and growth together fall short. That is worth knowing where holes are so
+  /// many that each search is slow. A block might also use a hole too small to list at each end.
+  bool is_hopeless(holes& seen, std::size_t size) const {
+    if (seen.all().size() <= few_holes) return false;
+    const std::size_t most = seen.pages().most() + 2 * least_hole;
+    return most < size && !memory_->could_map(placement::round_up(size - most, memory_->granule()));
   }
 
   struct plan {
@@ -52,27 +62,12 @@ class stitcher {
   };
 
   /// Has no homes if a new view is not worth making.
-  plan plan_view(const std::vector<range>& holes, const placement::request& wanted,
-                 urgency why) const {
+  plan plan_view(holes& seen, const placement::request& wanted, urgency why) const {
     const std::size_t scale = why == urgency::shortage ? 2 : 1;
     if (regions_.views.stretches() > scale * most_stretches ||
         memory_->views().count() > scale * most_pages)
       return {};
-    std::vector<range> cores;
-    std::size_t idle = 0;
-    partial_page first;
-    partial_page last;
-    for (const range hole : holes) {
-      const range low = page_at(hole.begin);
-      const range high = page_at(hole.end() - 1);
-      const address begin = low.begin == hole.begin ? hole.begin : low.end();
-      const address end = high.end() == hole.end() ? hole.end() : high.begin;
-      if (begin > end) continue;
-      if (begin - hole.begin > first.free) first = {low, begin - hole.begin};
-      if (hole.end() - end > last.free) last = {high, hole.end() - end};
-      if (begin != end) cores.push_back({begin, end - begin});
-      idle += end - begin;
-    }
+    auto [cores, idle, first, last] = seen.pages();
     if (why == urgency::thrift && idle < std::max(least_worth_stitching, memory_->reserved() / 128))
       return {};
     // The longest holes come last, because they can serve other requests as they are.
@@ -113,17 +108,9 @@ class stitcher {
   // These bound the time of a search, and what the driver has to keep.
   static constexpr std::size_t most_stretches = 4 << 10;
   static constexpr std::size_t most_pages = 32 << 10;
+  static constexpr std::size_t few_holes = 256;
+  static constexpr std::size_t few_stretches = 256;
   static constexpr std::size_t least_hole = 1 << 20;
-
-  struct partial_page {
-    range page{};
-    std::size_t free = 0;
-  };
-
-  range page_at(address at) const {
-    const auto [begin, size] = *std::prev(memory_->extents().upper_bound(at));
-    return {begin, size};
-  }
 
   mapped_backing* const memory_;
   region_map& regions_;

@@ -75,20 +75,25 @@ class supply {
 
   /// These grow only by what the holes lack. See Note [Views].
   address stitch(stream_ref stream, const placement::request& wanted, stitcher::urgency why) {
-    return stitch(wanted, why, nullptr, stream_space{*this, lane::id_of(stream)});
+    return stitch(wanted, why, nullptr, stream_space{*this, lane::id_of(stream)}).block;
   }
 
   address stitch(bound_lane& own, const placement::request& wanted, stitcher::urgency why) {
     const bound_space in_own_space{*this, own, wanted};
-    return stitch(wanted, why, in_own_space.owner(), in_own_space);
+    return stitch(wanted, why, in_own_space.owner(), in_own_space).block;
   }
 
   /// Looks everywhere, then gives up idle extents until a new one fits. Live blocks never move.
   address rearrange(maybe_stream stream, const placement::request& wanted, device_wait how) {
     address block = search(stream, wanted, all_runs, !backing_.maps_pages());
     if (block == nowhere) block = grow(stream, wanted);
-    if (block == nowhere && stream) block = stitch(*stream, wanted, stitcher::urgency::shortage);
-    while (block == nowhere && shrink(wanted.size, 0, how)) block = grow(stream, wanted);
+    if (block != nowhere) return block;
+    const stream_space in_own_space{*this, lane::id_of(stream)};
+    const stitched tried =
+        stream ? stitch(wanted, stitcher::urgency::shortage, nullptr, in_own_space) : stitched{};
+    block = tried.block;
+    while (block == nowhere && !tried.is_hopeless && shrink(wanted.size, 0, how))
+      block = grow(stream, wanted);
     return block != nowhere ? block : search(stream, wanted, all_runs, true);
   }
 
@@ -199,30 +204,38 @@ class supply {
     bool is_apart_ = false;
   };
 
+  struct stitched {
+    address block = nowhere;
+    bool is_hopeless = false;  // moving pages would not make room either
+  };
+
   template <class InOwnSpace>
-  address stitch(const placement::request& wanted, stitcher::urgency why, const void* owner,
-                 const InOwnSpace& in_own_space) {
-    if (!stitcher_.suits(wanted, why)) return nowhere;
+  stitched stitch(const placement::request& wanted, stitcher::urgency why, const void* owner,
+                  const InOwnSpace& in_own_space) {
+    if (!stitcher_.suits(wanted, why)) return {};
     std::unique_lock lock(backing_.mutex);
-    std::vector<range> holes;
+    holes seen;
     const auto look = [&](const space& free, auto&) {
       const address block = free.take_from_shortest_run(wanted);
-      return block != nowhere ? block
-                              : stitcher_.take(free, holes = stitcher::holes_of(free), wanted);
+      return block != nowhere ? block : stitcher_.take(free, wanted, seen);
     };
-    if (const address block = in_own_space(look); block != nowhere) return block;
-    stitcher::plan plan = stitcher_.plan_view(holes, wanted, why);
-    if (plan.homes.empty()) return nowhere;
+    if (const address block = in_own_space(look); block != nowhere) return {block};
+    if (why == stitcher::urgency::shortage) {
+      const auto active = device_.activate();
+      if (stitcher_.is_hopeless(seen, wanted.size)) return {nowhere, true};
+    }
+    stitcher::plan plan = stitcher_.plan_view(seen, wanted, why);
+    if (plan.homes.empty()) return {};
     if (why == stitcher::urgency::thrift &&
         !stitcher_.pays(wanted.size, plan.missing,
                         backing_.growth_for(wanted, widener_for(in_own_space), owner))) {
-      return nowhere;
+      return {};
     }
     if (plan.missing != 0) {
       const placement::request rest{plan.missing, placement::unit, wanted.zone};
       const range fresh =
           add_memory([&] { return backing_.grow(rest, std::identity(), {owner}, lock); });
-      if (fresh.size == 0) return nowhere;
+      if (fresh.size == 0) return {};
       undo_on_failure(fresh, lock, [&] {
         in_own_space([&](const space&, placement::free_ranges& gainer) {
           gainer.give(fresh, wanted.zone, heap_.regions);
@@ -234,7 +247,7 @@ class supply {
     if (plan.last_page.size != 0) plan.homes.push_back(plan.last_page);
     const auto active = device_.activate();
     const activity growing("holdfast: grow");
-    return backing_.as_mapped()->add_view(plan.homes) ? in_own_space(look) : nowhere;
+    return {backing_.as_mapped()->add_view(plan.homes) ? in_own_space(look) : nowhere};
   }
 
   template <class InOwnSpace>
@@ -288,12 +301,12 @@ class supply {
   std::vector<range> take_idle_extents(std::size_t enough, std::size_t keep) {
     const auto& extents = backing_.extents();
     const std::lock_guard lock(heap_.lock);
-    std::vector<range> holes = heap_.ranges.list(backing_.granule());
-    std::sort(holes.begin(), holes.end(), [](range a, range b) { return a.begin > b.begin; });
+    std::vector<range> free = heap_.ranges.list(backing_.granule());
+    std::sort(free.begin(), free.end(), [](range a, range b) { return a.begin > b.begin; });
     std::vector<range> idle;
     std::vector<range> hole_of;
     std::size_t total = 0;
-    for (const range hole : holes) {
+    for (const range hole : free) {
       for (auto at = extents.lower_bound(hole.end()); at != extents.begin() && total < enough;) {
         --at;
         const range extent{at->first, at->second};

@@ -98,6 +98,7 @@ class page_table : public backing {
 
   /// The extents that have no page. It needs no lock.
   std::size_t paused_bytes() const noexcept { return paused_bytes_; }
+  bool could_map(std::size_t bytes) const { return bytes <= room() && !pages_.are_hopeless(bytes); }
   bool could_map_again() const { return could_map(paused_bytes()); }
 
   /// False if memory is short. The run may then be partly mapped.
@@ -129,8 +130,6 @@ class page_table : public backing {
         access_{driver::access_for(device.ordinal(), true)} {
     if (fabric_handles) pages_.allow_fabric_handles();
   }
-
-  bool could_map(std::size_t bytes) const { return bytes <= room() && !pages_.are_hopeless(bytes); }
 
   /// If the next block will share the last page, that page is small, so that it keeps little alive.
   bool map_pages(range target, std::size_t page_size, bool shares_last_page) {

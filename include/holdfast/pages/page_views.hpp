@@ -39,6 +39,7 @@ class page_views {
     views_.emplace(span.begin, view{span.size});
     free_addresses.dismiss();
     scope_guard undo([&] {
+      may_have_empty_view_ = true;
       driver::clean_up(
           [&] { remove_if([&](range page) { return page.begin - span.begin < span.size; }); });
     });
@@ -74,10 +75,12 @@ class page_views {
   }
 
   void release_addresses() {
+    if (!may_have_empty_view_) return;
     for (auto at = views_.begin(); at != views_.end();) {
       const auto each = at++;
       if (each->second.pages == 0) release({each->first, each->second.size});
     }
+    may_have_empty_view_ = false;
   }
 
   /// Calls `visitor(range)` for each page of a view that is mapped.
@@ -140,7 +143,8 @@ class page_views {
   void remove(alias_map::iterator at) {
     regions_.views.remove(at->second.span);
     unmap(at->second);
-    --std::prev(views_.upper_bound(at->second.span.begin))->second.pages;
+    view& holder = std::prev(views_.upper_bound(at->second.span.begin))->second;
+    if (--holder.pages == 0) may_have_empty_view_ = true;
     aliases_.erase(at);
   }
 
@@ -154,6 +158,7 @@ class page_views {
   region_map& regions_;
   std::map<address, view> views_;
   alias_map aliases_;
+  bool may_have_empty_view_ = false;
 };
 
 }  // namespace holdfast::inline HOLDFAST_RELEASE::detail
