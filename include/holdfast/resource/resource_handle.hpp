@@ -21,6 +21,7 @@ class resource_handle {
   resource_handle(const resource_handle& other) noexcept : state_(other.state_) {
     state_->handles.add_copy();
   }
+  // NOLINTNEXTLINE(performance-move-constructor-init)
   resource_handle(resource_handle&& other) noexcept : resource_handle(std::as_const(other)) {
     std::swap(is_first_, other.is_first_);
   }
