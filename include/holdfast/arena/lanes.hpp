@@ -12,6 +12,7 @@
 #include <holdfast/arena/heap.hpp>
 #include <holdfast/arena/lane_table.hpp>
 #include <holdfast/arena/usage.hpp>
+#include <holdfast/core/statistics.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 

@@ -7,8 +7,10 @@
 #include <vector>
 
 #include <holdfast/core/resource.hpp>
+#include <holdfast/driver/scopes.hpp>
 #include <holdfast/pages/map_page.hpp>
 #include <holdfast/pages/region_map.hpp>
+#include <holdfast/platform/scope_guard.hpp>
 
 namespace holdfast::inline HOLDFAST_RELEASE::detail {
 
