@@ -120,7 +120,8 @@ def draw_chart(results: Results, gpu: str, path: Path) -> None:
     colours = ["#1f6fb2" if ratio >= 1 else "#c8553d" for ratio in ratios]
     axes.barh(workloads, [ratio - 1 for ratio in ratios], left=1, color=colours, height=0.7)
     for row, ratio in enumerate(ratios):
-        axes.text(max(ratio, 1) * 1.04, row, f"{ratio:.1f}x", va="center", fontsize=9)
+        label = f"{ratio:.{1 if ratio >= 1 else 2}f}x"
+        axes.text(max(ratio, 1) * 1.04, row, label, va="center", fontsize=9)
     axes.secondary_yaxis("right").set_yticks(range(len(bars)), notes, fontsize=8)
     axes.set_xscale("log")
     axes.set_xlim(min(1, *ratios) / 1.2, max(2, *ratios) ** 1.15 * 1.1)

@@ -38,7 +38,7 @@ TEST(Handles, AResourceEndsWithItsLastCopyOnWhicheverThread) {
     for (int i = 0; i < 4; ++i) {
       threads.emplace_back([own = *first, witness] {
         for (int copies = 0; copies < 500; ++copies) {
-          const device_arena copy = own;
+          const device_arena copy = own;  // NOLINT(performance-unnecessary-copy-initialization)
           EXPECT_NE(witness.reserved_bytes(), 0U);
         }
       });
