@@ -67,15 +67,16 @@ class arena_state final : public resource_state, public arena_front {
     return bound_.hand_out(asked, obtain(stream, asked.wanted.size, is_for_graph, attempt), bytes);
   }
 
-  // In arena_growth.hpp and arena_pause.hpp, as are the private ones without a body.
-  void* allocate_growable(stream_ref stream, std::size_t max_bytes) override;
-  std::size_t resize_growable(stream_ref stream, void* block, std::size_t bytes) override;
-  void deallocate_growable(stream_ref stream, void* block) noexcept override;
-  void pause(contents what) override;
-  void resume(host_copy copy) override;
+  // In arena_growth.hpp and arena_pause.hpp, as are the private ones without a body. They must be
+  // inline here too, or every file that includes them would compile the whole arena.
+  inline void* allocate_growable(stream_ref stream, std::size_t max_bytes) override;
+  inline std::size_t resize_growable(stream_ref stream, void* block, std::size_t bytes) override;
+  inline void deallocate_growable(stream_ref stream, void* block) noexcept override;
+  inline void pause(contents what) override;
+  inline void resume(host_copy copy) override;
   bool paused() const noexcept override { return is_paused_; }
 
-  void trim(std::size_t keep) override;
+  inline void trim(std::size_t keep) override;
 
   void record_use(stream_ref stream, const void* pointer, std::size_t bytes) override {
     if (pointer == nullptr) return;
@@ -239,19 +240,19 @@ class arena_state final : public resource_state, public arena_front {
                     " needs an arena that maps pages, and this one has classic segments");
   }
 
-  void refuse_if_paused() const;
-  void set_paused(bool paused) noexcept;
+  inline void refuse_if_paused() const;
+  inline void set_paused(bool paused) noexcept;
 
   std::size_t paused_bytes() const noexcept {
     return mapped_ != nullptr ? mapped_->paused_bytes() : 0;
   }
 
-  void give_back_all();
-  void wait_for_every_user();
-  void keep_for_capture(const driver::capture& capture, address growable);
-  void outlast_stream(stream_ref stream, address growable, growable_blocks::user whose);
-  void hold(graph_lifetime& graph, range block) override;
-  void collect_surplus(effort how);
+  inline void give_back_all();
+  inline void wait_for_every_user();
+  inline void keep_for_capture(const driver::capture& capture, address growable);
+  inline void outlast_stream(stream_ref stream, address growable, growable_blocks::user whose);
+  inline void hold(graph_lifetime& graph, range block) override;
+  inline void collect_surplus(effort how);
 
   void prepare_for(effort how) {
     collect_surplus(how);
