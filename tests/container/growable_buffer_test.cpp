@@ -239,6 +239,22 @@ TEST_F(Growable, GrowsAgainBehindRecordedUsesEvenInACapture) {
   }
 }
 
+TEST_F(Growable, GrowsAgainBehindAUseThatNoEventCouldFollow) {
+  bytes cache(s, gpu, gib);
+  cache.resize(4 * page);
+  gate stalled(other);
+  fill(other, cache.data(), 4 * page, 1);
+  const native_graph captured(other, [&] { cache.record_use(other); });
+  cache.resize(0);
+  cache.shrink_to_fit();
+  stalled.open_after_ms(100);
+  cache.resize(4 * page);
+  cache.fill(2);
+  s.synchronize();
+  other.synchronize();
+  EXPECT_TRUE(is_all(cache, 4 * page, 2));
+}
+
 TEST_F(Growable, AGraphThatHoldsItKeepsItsPages) {
   for (const bool grows_inside : {false, true}) {
     std::optional<bytes> cache(std::in_place, s, gpu, gib);

@@ -182,6 +182,20 @@ TEST_P(Stitching, HundredsOfHolesServeWhatTheyCanAndKeepTheirPagesOtherwise) {
   gpu.validate();
 }
 
+TEST(StitchingOnABudget, HundredsOfHolesDoNotKeepANeighbourFromBeingAsked) {
+  use_device();
+  const stream s;
+  const budget shared(8 * gib);
+  const device_arena fragmented({.limit = 8 * gib, .budget = shared});
+  const device_arena idle({.budget = shared});
+  idle.deallocate_sync(idle.allocate_sync(2000 * mib));
+  static_cast<void>(fragmented.allocate(s, 4944 * mib));
+  std::vector<void*> blocks(600);
+  for (void*& each : blocks) each = fragmented.allocate(s, 2 * mib);
+  for (std::size_t i = 0; i < blocks.size(); i += 2) fragmented.deallocate(s, blocks[i]);
+  EXPECT_NO_THROW(static_cast<void>(fragmented.allocate(s, 2304 * mib)));
+}
+
 TEST_P(Stitching, ASecondFreeIsReported) {
   make_holes();
   void* const block = allocate(stitched);

@@ -39,9 +39,9 @@ inline std::size_t arena_state::resize_growable(stream_ref stream, void* block, 
   if (capture.state == eager) {
     pending_.fence_earlier_work(stream);
     change.regained.precede(stream);
-  } else {
-    change.recorded.wait();  // a graph could follow that work only through a further node
   }
+  // A stream can follow only work that has an event, and a graph would need a further node.
+  if (capture.state != eager || change.recorded.needs_device_wait()) change.recorded.wait();
   if (change.gives_up) {
     growable_.outlast(begin, work_on(stream, capture));
     const std::size_t usable = growable_.resize(begin, bytes);
@@ -85,9 +85,7 @@ inline void arena_state::outlast_stream(stream_ref stream, address growable,
   graphs_.collect();
   if (capture.state == eager) pending_.fence_earlier_work(stream);
   keep_for_capture(capture, growable);
-  // A use in a capture is that graph's, and the graph holds the block.
-  growable_.outlast(growable, work_on(stream, capture),
-                    capture.state == eager ? whose : growable_blocks::user::own_stream);
+  growable_.outlast(growable, work_on(stream, capture), whose);
 }
 
 inline void arena_state::hold(graph_lifetime& graph, range block) {

@@ -52,7 +52,12 @@ class stitcher {
   bool is_hopeless(holes& seen, std::size_t size) const {
     if (seen.all().size() <= few_holes) return false;
     const std::size_t most = seen.pages().most() + 2 * least_hole;
-    return most < size && !memory_->could_map(placement::round_up(size - most, memory_->granule()));
+    if (most >= size) return false;
+    // Neighbours are asked only once the idle pages that stand in the way of the limit have gone.
+    const std::size_t below_limit =
+        memory_->limit() - std::min(memory_->limit(), memory_->reserved());
+    if (size > below_limit && size - most <= below_limit) return false;
+    return !memory_->could_map(placement::round_up(size - most, memory_->granule()));
   }
 
   struct plan {
