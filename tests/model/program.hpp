@@ -50,6 +50,7 @@ struct block {
   word stamp = 0;
   std::size_t max_bytes = 0;  // of a growable block
   bool is_stamped = false;
+  bool has_recorded_use = false;
   bool is_stamped_in_capture = false;
   bool is_off_limits = false;  // it outlives the capture whose scratch it shares
   std::shared_ptr<tenancy> record = std::make_shared<tenancy>();

@@ -93,7 +93,9 @@ class track {
       require(usable >= bytes && usable <= growable.max_bytes, "a growable block has a wrong size");
       return growable.start;
     };
-    if (request(source, call) == nullptr) {
+    // Taking back what it has given up may wait for its recorded uses.
+    const bool may_wait = growable.has_recorded_use && bytes > growable.bytes;
+    if (request(source, call, may_wait ? waits::maybe : waits::never) == nullptr) {
       require(bytes > growable.bytes, "a block was refused a smaller size");
       return;
     }
@@ -122,6 +124,7 @@ class track {
     } else {
       watchdog::watch("record_use", waits::never,
                       [&] { used.source->record_use(stream, used.start, used.bytes); });
+      used.has_recorded_use = true;
     }
     if (!capture_) return;
     used.record->hold(capture_);
@@ -218,9 +221,9 @@ class track {
     (capture_ ? used.is_stamped_in_capture : used.is_stamped) = true;
   }
 
-  word* try_request(subject& source, const std::function<void*()>& call) {
+  word* try_request(subject& source, const std::function<void*()>& call, waits with_no_limit) {
     try {
-      const waits right = source.limit == unlimited ? waits::never : waits::maybe;
+      const waits right = source.limit == unlimited ? with_no_limit : waits::maybe;
       return static_cast<word*>(watchdog::watch("allocate", right, call));
     } catch (const out_of_memory& refusal) {
       if (source.limit == unlimited) fail(std::string("with no limit: ") + refusal.what());
@@ -231,11 +234,12 @@ class track {
 
   // A refusal was false if a trim is all that it takes. Only a program's sole thread can tell, and
   // only if no graph has given memory back meanwhile.
-  word* request(subject& source, const std::function<void*()>& call) {
+  word* request(subject& source, const std::function<void*()>& call,
+                waits with_no_limit = waits::never) {
     const bool can_tell = program_.threads == 1 && source.limit != unlimited;
     const statistics before = can_tell ? source.stats() : statistics{};
     if (can_tell) sim::settle();
-    word* start = try_request(source, call);
+    word* start = try_request(source, call, with_no_limit);
     if (can_tell && source.is_arena()) {
       require(source.stats().reserved_bytes <=
                   std::max(before.reserved_bytes, source.present_limit.load()),
@@ -251,7 +255,7 @@ class track {
     if (!can_tell || (source.is_arena() && before.reserved_bytes > source.present_limit))
       return nullptr;
     watchdog::watch("trim", waits::maybe, [&] { source.trim(0); });
-    start = try_request(source, call);
+    start = try_request(source, call, with_no_limit);
     if (start != nullptr && source.stats().graph_bytes >= before.graph_bytes) {
       fail("a trim was all that this request needed: " + last_refusal);
     }
